@@ -1,0 +1,1 @@
+//! Sampling, speculation and conversations on top of a running model.

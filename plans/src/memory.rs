@@ -1,0 +1,82 @@
+//! Where bytes live: files, arenas and buffers.
+
+use serde::{Deserialize, Serialize};
+
+pub type Hash = [u8; 32];
+
+/// Weights are hashed in pieces of this size, so that loading can check them in parallel.
+pub const HASH_PIECE_BYTES: u64 = 8 << 20;
+/// Every buffer starts at a multiple of this, except in a mapped GGUF shard.
+pub const BUFFER_ALIGNMENT: u64 = 256;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct WeightFile {
+    /// Relative to the plan's folder, with `/` between the parts.
+    pub path: String,
+    pub bytes: u64,
+    /// BLAKE3 of the first `identity_bytes`, which tells this file from another of the same size.
+    pub identity: Hash,
+    pub identity_bytes: u64,
+}
+
+/// One allocation, made at start.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Arena {
+    pub name: String,
+    pub place: Place,
+    pub bytes: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Place {
+    /// Ordinary host memory.
+    Host,
+    /// Page-locked host memory, which every GPU can address.
+    Pinned,
+    /// A whole file of [`crate::Plan::files`], mapped read-only on the host.
+    Mapped { file: u32 },
+    /// Memory of one of [`crate::Target::devices`].
+    Gpu { device: u32 },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct BufferId(pub u32);
+
+impl BufferId {
+    pub fn index(self) -> usize {
+        self.0 as usize
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Buffer {
+    pub name: String,
+    pub arena: u32,
+    pub offset: u64,
+    pub bytes: u64,
+    pub role: Role,
+}
+
+/// All that the runtime needs in order to load, reset, snapshot and roll back a model that it does not know.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Role {
+    /// Never written after loading.
+    Weight(Contents),
+    /// Lives within one run of one program, from its first write to its last use. Others share its bytes.
+    Scratch,
+    /// Kept from one run to the next, but no part of a conversation: ports, and what a chunk leaves for the head.
+    Exchange,
+    /// A record of `bytes` for every `span` positions. A run at `position` leaves the records below
+    /// `position / span` alone, and reads no later one that it has not written.
+    PerPosition { bytes: u32, span: u32 },
+    /// Zero at position 0, and valid for one position only, so going back needs a saved copy.
+    Recurrent,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Contents {
+    pub file: u32,
+    pub offset: u64,
+    /// BLAKE3 of each [`HASH_PIECE_BYTES`] of the buffer. Empty for a table read in place from its GGUF shard.
+    pub hashes: Vec<Hash>,
+}

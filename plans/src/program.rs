@@ -1,0 +1,174 @@
+//! What runs: programs, their steps, and what each step may touch.
+
+use crate::BufferId;
+use crate::op::Op;
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Program {
+    pub kind: ProgramKind,
+    /// The most tokens in one run. Any count from 1 up to it may be run.
+    pub capacity: u32,
+    /// What the program computes, the same on every device.
+    pub operations: Vec<Operation>,
+    /// How it does so here. Steps are issued in this order, and each queue runs its own in order.
+    pub steps: Vec<Step>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum ProgramKind {
+    /// Reads tokens and leaves logits and a shortlist for each.
+    /// The next run may start anywhere from this run's position to its end, which takes the later tokens back.
+    Window,
+    /// Reads prompt tokens for good, and leaves no logits.
+    Chunk,
+    /// Leaves logits and shortlists for rows of the chunk that has just run. Runs at position 0 and changes no state.
+    Head,
+    /// Guesses the token after the one at its position, which is the conversation's end or follows an earlier
+    /// guess. Leaves logits and a shortlist in row 0, and no trace that a later window or chunk can see.
+    Draft,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Operation {
+    /// For people: `attention`, `experts`.
+    pub name: String,
+    pub layer: Option<u32>,
+    pub op: Op,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Step {
+    /// The operation that this step is part of. Hand-offs between queues have none.
+    pub operation: Option<u32>,
+    pub queue: Queue,
+    pub action: Action,
+    pub accesses: Vec<Access>,
+}
+
+/// The host issues every step, so a host step is complete before any later step of any queue begins.
+/// Nothing else orders two queues but a signal and its wait. A run ends when all queues are empty.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Queue {
+    Host,
+    Gpu { device: u32, stream: u32 },
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Action {
+    /// Runs the step's whole operation on the CPU.
+    Host,
+    Launch(Launch),
+    /// From the first access to the second, which have the same extent.
+    Copy,
+    Signal {
+        event: u32,
+    },
+    Wait {
+        event: u32,
+    },
+}
+
+/// A kernel's first access is always a [`crate::abi::Control`].
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Launch {
+    pub kernel: u32,
+    pub grid: [Count; 3],
+    pub scalars: [u32; 4],
+    /// May start before the launch ahead of it has ended; the kernel itself waits (programmatic dependent launch).
+    pub early: bool,
+    /// Bytes read and written, and arithmetic done, for profiles: the least that the step's job needs.
+    pub traffic: Extent,
+    pub flops_per_token: u64,
+}
+
+/// `fixed + ceil(tokens * per_token / divisor)` blocks. Only a chunk's grids may vary, since the rest are graphs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Count {
+    pub fixed: u32,
+    pub per_token: u32,
+    pub divisor: u32,
+}
+
+impl Count {
+    pub const fn fixed(fixed: u32) -> Self {
+        Self { fixed, per_token: 0, divisor: 1 }
+    }
+
+    pub fn at(self, tokens: u32) -> u64 {
+        u64::from(self.fixed) + (u64::from(tokens) * u64::from(self.per_token)).div_ceil(u64::from(self.divisor))
+    }
+}
+
+/// The bytes from `offset` in a buffer that a step may touch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Access {
+    pub buffer: BufferId,
+    pub mode: Mode,
+    pub offset: u64,
+    pub extent: Extent,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Mode {
+    Read,
+    /// Depends on nothing that was there before.
+    Write,
+    Update,
+}
+
+/// `fixed + per_token * tokens + per_span * floor((position + tokens) / span)` bytes.
+///
+/// A kernel addresses weights and per-position buffers with 64 bits and every other buffer with 32.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Extent {
+    pub fixed: u64,
+    pub per_token: u32,
+    pub per_span: u32,
+    pub span: u32,
+}
+
+impl Extent {
+    pub const fn fixed(fixed: u64) -> Self {
+        Self { fixed, per_token: 0, per_span: 0, span: 1 }
+    }
+
+    pub const fn per_token(per_token: u32) -> Self {
+        Self { per_token, ..Self::fixed(0) }
+    }
+
+    pub const fn per_span(per_span: u32, span: u32) -> Self {
+        Self { per_span, span, ..Self::fixed(0) }
+    }
+
+    pub fn at(self, position: u32, tokens: u32) -> u64 {
+        let spans = (u64::from(position) + u64::from(tokens)) / u64::from(self.span);
+        self.fixed + u64::from(self.per_token) * u64::from(tokens) + u64::from(self.per_span) * spans
+    }
+}
+
+/// One cubin, with one entry point.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Kernel {
+    /// The entry point, which says what the kernel does. Kernels for other shapes or types share it.
+    pub name: String,
+    /// For people: the shapes and types that this one was compiled for.
+    pub variant: String,
+    /// What the image was assembled for: 86 for `sm_86`.
+    pub arch: u32,
+    pub threads: u32,
+    pub dynamic_shared_bytes: u32,
+    pub resources: Resources,
+    /// Stored in a section of its own.
+    #[serde(skip)]
+    pub image: Vec<u8>,
+}
+
+/// As read from the cubin.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Resources {
+    pub registers: u32,
+    pub static_shared_bytes: u32,
+    /// Stack and spills per thread, which the driver backs with device memory.
+    pub local_bytes: u32,
+}
