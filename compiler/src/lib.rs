@@ -1,1 +1,5 @@
 //! Compiles a GGUF model into a verified plan.
+
+mod error;
+
+pub use error::{Error, Result};
