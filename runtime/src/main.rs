@@ -1,0 +1,3 @@
+fn main() -> std::process::ExitCode {
+    strata_run::main_with(strata_run::driver::open_cuda)
+}
