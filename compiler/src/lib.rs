@@ -3,3 +3,12 @@
 mod error;
 
 pub use error::{Error, Result};
+mod assembler;
+
+pub use assembler::Assembler;
+
+/// Runs the command line, with `assembler` in place of NVRTC if there is one.
+pub fn main_with(_assembler: Option<Box<dyn Assembler>>) -> std::process::ExitCode {
+    eprintln!("error: no command is built in yet");
+    std::process::ExitCode::from(2)
+}

@@ -1,0 +1,90 @@
+//! Every call to the operating system, for Linux and Windows.
+//!
+//! This crate's Rust interface is internal to the workspace and unstable.
+
+mod memory;
+#[cfg_attr(target_os = "linux", path = "os/linux.rs")]
+#[cfg_attr(windows, path = "os/windows.rs")]
+mod os;
+
+pub use memory::{Advice, Mapping, Pages};
+pub use os::{OS, drop_file_cache, free_disk_bytes, pin_thread, ram, read_at, write_at};
+
+use std::path::PathBuf;
+use strata_plan::Cpu;
+
+/// Host memory as this process may use it: under the tightest cgroup limit, with file cache counted as free.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Ram {
+    pub total_bytes: u64,
+    pub available_bytes: u64,
+}
+
+/// One logical CPU of each physical core that this process may run on, for [`pin_thread`].
+/// Never empty, and no longer than a cgroup's CPU quota allows.
+pub fn physical_cores() -> Vec<usize> {
+    let allowed = std::thread::available_parallelism().map_or(1, usize::from);
+    let mut cores = os::physical_cores();
+    if cores.is_empty() {
+        cores.extend(0..allowed);
+    }
+    cores.truncate(allowed);
+    cores
+}
+
+/// The highest level that this CPU meets.
+#[cfg(target_arch = "x86_64")]
+pub fn cpu_level() -> Cpu {
+    macro_rules! has {
+        ($($feature:tt),+) => { $(std::arch::is_x86_feature_detected!($feature))&&+ };
+    }
+    if !has!("avx2", "fma", "f16c", "bmi1", "bmi2") {
+        Cpu::X86_64
+    } else if has!("avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl") {
+        Cpu::X86_64V4
+    } else {
+        Cpu::X86_64V3
+    }
+}
+
+/// The highest level that this CPU meets.
+#[cfg(target_arch = "aarch64")]
+pub fn cpu_level() -> Cpu {
+    Cpu::Aarch64
+}
+
+pub fn home_folder() -> Option<PathBuf> {
+    std::env::home_dir().filter(|home| home.is_absolute())
+}
+
+/// Where this project keeps what it can make again. It may not exist yet.
+pub fn cache_folder() -> Option<PathBuf> {
+    let named = std::env::var_os(os::CACHE_VARIABLE).map(PathBuf::from).filter(|folder| folder.is_absolute());
+    Some(named.or_else(|| Some(home_folder()?.join(os::CACHE_IN_HOME)))?.join("strata"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn this_machine_has_memory_disk_and_a_core_to_pin_to() {
+        let ram = ram().unwrap();
+        assert!(0 < ram.available_bytes && ram.available_bytes <= ram.total_bytes, "{ram:?}");
+        assert!(free_disk_bytes(&std::env::temp_dir()).unwrap() > 0);
+        assert!(free_disk_bytes("/no/such/folder".as_ref()).is_err());
+        let core = physical_cores()[0];
+        std::thread::spawn(move || pin_thread(core)).join().unwrap().unwrap();
+        assert!(pin_thread(1 << 20).is_err());
+    }
+
+    #[test]
+    fn positioned_reads_see_positioned_writes_and_stop_at_the_end() {
+        let file = tempfile::tempfile().unwrap();
+        write_at(&file, b"plan", 5).unwrap();
+        let mut bytes = [1; 6];
+        read_at(&file, &mut bytes, 3).unwrap();
+        assert_eq!(&bytes, b"\0\0plan");
+        assert_eq!(read_at(&file, &mut bytes, 4).unwrap_err().kind(), std::io::ErrorKind::UnexpectedEof);
+    }
+}
