@@ -3,17 +3,22 @@
 //! The file format is stable; this crate's Rust interface is internal to the workspace and unstable.
 
 pub mod abi;
+pub mod cubin;
+pub mod file;
 mod memory;
 pub mod op;
+mod planned_bytes;
 mod program;
 mod target;
 mod text;
+mod verify;
 mod weight_type;
 
 pub use memory::*;
 pub use program::*;
 pub use target::*;
 pub use text::*;
+pub use verify::{Rule, VerifyError, verify};
 pub use weight_type::*;
 
 use serde::{Deserialize, Serialize};

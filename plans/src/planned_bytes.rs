@@ -1,0 +1,32 @@
+//! What a plan takes of each kind of memory. Sums saturate, so these hold for unverified plans too.
+
+use crate::{Place, Plan, Role};
+
+impl Plan {
+    /// The device's arenas and the driver's overhead.
+    pub fn device_bytes(&self, device: u32) -> u64 {
+        let overhead = self.target.devices.get(device as usize).map_or(0, |device| device.overhead_bytes);
+        self.bytes_in(Place::Gpu { device }).saturating_add(overhead)
+    }
+
+    /// The process's overhead, host and pinned arenas, and mapped weights, except a table that stays on disk.
+    pub fn host_bytes(&self) -> u64 {
+        let resident = self.buffers.iter().filter(|buffer| {
+            let place = self.arenas.get(buffer.arena as usize).map(|arena| arena.place);
+            matches!((place, &buffer.role), (Some(Place::Mapped { .. }), Role::Weight(weight)) if !weight.hashes.is_empty())
+        });
+        [self.target.host.overhead_bytes, self.bytes_in(Place::Host), self.pinned_bytes()]
+            .into_iter()
+            .chain(resident.map(|buffer| buffer.bytes))
+            .fold(0, u64::saturating_add)
+    }
+
+    /// The part of [`Self::host_bytes`] that is page-locked.
+    pub fn pinned_bytes(&self) -> u64 {
+        self.bytes_in(Place::Pinned)
+    }
+
+    fn bytes_in(&self, place: Place) -> u64 {
+        self.arenas.iter().filter(|arena| arena.place == place).map(|arena| arena.bytes).fold(0, u64::saturating_add)
+    }
+}

@@ -1,0 +1,173 @@
+//! Arenas, buffers, ports and budgets: all that holds whichever program runs.
+
+use super::{Verdict, buffer, place};
+use crate::abi::{Control, Fault, MAX_WINDOW, Shortlist};
+use crate::{Arena, BUFFER_ALIGNMENT, Buffer, Contents, HASH_PIECE_BYTES, Place, Plan, Role, WeightFile};
+
+pub(super) fn check(plan: &Plan) -> Verdict {
+    for WeightFile { path, bytes, identity_bytes, .. } in &plan.files {
+        require!(
+            identity_bytes <= bytes,
+            Bounds,
+            "{path} has {bytes} bytes, and is known by its first {identity_bytes}"
+        );
+    }
+    for arena in &plan.arenas {
+        check_arena(plan, arena).map_err(|error| error.within(format!("arena {}", arena.name)))?;
+    }
+    for buffer in &plan.buffers {
+        check_buffer(plan, buffer).map_err(|error| error.within(format!("buffer {}", buffer.name)))?;
+    }
+    check_lasting_buffers_apart(plan)?;
+    check_ports(plan)?;
+    check_budgets(plan)
+}
+
+fn file(plan: &Plan, index: u32) -> Verdict<&WeightFile> {
+    require!((index as usize) < plan.files.len(), Structure, "there is no file {index}, only {}", plan.files.len());
+    Ok(&plan.files[index as usize])
+}
+
+fn check_arena(plan: &Plan, arena: &Arena) -> Verdict {
+    let devices = plan.target.devices.len();
+    match arena.place {
+        Place::Host => {}
+        Place::Pinned => require!(devices > 0, Owner, "it is pinned, and there is no GPU to pin it"),
+        Place::Gpu { device } => require!((device as usize) < devices, Owner, "it is on GPU {device} of {devices}"),
+        Place::Mapped { file: index } => {
+            let WeightFile { path, bytes, .. } = file(plan, index)?;
+            require!(arena.bytes <= *bytes, Bounds, "it maps {} bytes of {path}, which has {bytes}", arena.bytes);
+        }
+    }
+    Ok(())
+}
+
+fn check_buffer(plan: &Plan, buffer: &Buffer) -> Verdict {
+    let &Buffer { arena, offset, bytes, .. } = buffer;
+    require!((arena as usize) < plan.arenas.len(), Structure, "there is no arena {arena}, only {}", plan.arenas.len());
+    let arena = &plan.arenas[arena as usize];
+    let end = u128::from(offset) + u128::from(bytes);
+    require!(end <= arena.bytes.into(), Bounds, "it ends at byte {end} of {}, which has {}", arena.name, arena.bytes);
+
+    let mapped = matches!(arena.place, Place::Mapped { .. });
+    let in_shard = mapped && matches!(&buffer.role, Role::Weight(contents) if contents.hashes.is_empty());
+    require!(
+        in_shard || offset % BUFFER_ALIGNMENT == 0,
+        Bounds,
+        "its offset {offset} is not a multiple of {BUFFER_ALIGNMENT}"
+    );
+    match buffer.role {
+        Role::Weight(ref contents) => return check_weight(plan, buffer, contents),
+        Role::PerPosition { bytes: record, span } => {
+            require!(record > 0 && span > 0, Role, "it keeps {record} bytes for every {span} positions");
+            let needed = u64::from(record) * u64::from(plan.model.context / span);
+            require!(bytes >= needed, Role, "it has {bytes} bytes, and {} positions need {needed}", plan.model.context);
+        }
+        Role::Scratch | Role::Exchange | Role::Recurrent => {}
+    }
+    require!(!mapped, Role, "it is not a weight, and its arena {} is a read-only file", arena.name);
+    Ok(())
+}
+
+fn check_weight(plan: &Plan, buffer: &Buffer, contents: &Contents) -> Verdict {
+    let WeightFile { path, bytes, .. } = file(plan, contents.file)?;
+    let end = u128::from(contents.offset) + u128::from(buffer.bytes);
+    require!(end <= u128::from(*bytes), Bounds, "its contents end at byte {end} of {path}, which has {bytes}");
+    if let Place::Mapped { file } = place(plan, buffer) {
+        require!(
+            (file, buffer.offset) == (contents.file, contents.offset),
+            Role,
+            "it is mapped at byte {} of file {file}, and its contents are at byte {} of file {}",
+            buffer.offset,
+            contents.offset,
+            contents.file
+        );
+        if contents.hashes.is_empty() {
+            return Ok(());
+        }
+    }
+    let (hashes, pieces) = (contents.hashes.len() as u64, buffer.bytes.div_ceil(HASH_PIECE_BYTES));
+    require!(hashes == pieces, Role, "it has {hashes} hashes for {pieces} pieces");
+    Ok(())
+}
+
+/// Only scratch may share bytes, and only with scratch.
+fn check_lasting_buffers_apart(plan: &Plan) -> Verdict {
+    let mut buffers: Vec<_> = plan.buffers.iter().filter(|buffer| buffer.bytes > 0).collect();
+    buffers.sort_by_key(|buffer| (buffer.arena, buffer.offset));
+    let end = |buffer: &Buffer| buffer.offset + buffer.bytes;
+    for arena in buffers.chunk_by(|a, b| a.arena == b.arena) {
+        let mut furthest = arena[0];
+        for &buffer in &arena[1..] {
+            require!(
+                end(furthest) <= buffer.offset || (furthest.role == Role::Scratch && buffer.role == Role::Scratch),
+                Overlap,
+                "buffer {} starts at byte {}, before {} ends at byte {}",
+                buffer.name,
+                buffer.offset,
+                furthest.name,
+                end(furthest)
+            );
+            if end(buffer) > end(furthest) {
+                furthest = buffer;
+            }
+        }
+    }
+    Ok(())
+}
+
+fn check_ports(plan: &Plan) -> Verdict {
+    let (ports, rows) = (&plan.ports, u64::from(MAX_WINDOW));
+    let table = [
+        ("control", ports.control, size_of::<Control>() as u64),
+        ("history", ports.history, 4 * u64::from(plan.model.context)),
+        ("fault", ports.fault, size_of::<Fault>() as u64),
+        ("shortlists", ports.shortlists, rows * size_of::<Shortlist>() as u64),
+        ("logits", ports.logits, rows * 4 * u64::from(plan.model.vocabulary)),
+        ("conversations", ports.conversations, 0),
+    ];
+    for (index, &(name, id, needed)) in table.iter().enumerate() {
+        let port = buffer(plan, id).map_err(|error| error.within(format!("the {name} port")))?;
+        require!(table[..index].iter().all(|other| other.1 != id), Role, "buffer {} serves as two ports", port.name);
+        require!(port.bytes >= needed, Bounds, "the {name} port has {} bytes, and needs {needed}", port.bytes);
+        let per_position = id == ports.history && port.role == Role::PerPosition { bytes: 4, span: 1 };
+        require!(
+            port.role == Role::Exchange || per_position,
+            Role,
+            "the {name} port, {}, has the wrong role",
+            port.name
+        );
+        let reachable = match place(plan, port) {
+            Place::Pinned => true,
+            // Every kernel is handed the fault record, without declaring it.
+            Place::Host => id != ports.fault || plan.target.devices.is_empty(),
+            Place::Gpu { .. } | Place::Mapped { .. } => id == ports.logits,
+        };
+        require!(reachable, Owner, "the {name} port cannot be in {:?} memory", place(plan, port));
+    }
+    Ok(())
+}
+
+fn check_budgets(plan: &Plan) -> Verdict {
+    let within = |what: &str, planned: u64, budget: u64| {
+        // A saturated sum is past every budget.
+        require!(
+            planned <= budget && planned < u64::MAX,
+            Budget,
+            "{what}: {planned} bytes are planned, and the budget is {budget}"
+        );
+        Ok(())
+    };
+    let host = &plan.target.host;
+    let mut host_pool = plan.host_bytes();
+    for (index, device) in (0..).zip(&plan.target.devices) {
+        let mut planned = plan.device_bytes(index);
+        if device.unified {
+            host_pool = host_pool.saturating_add(planned);
+            planned = host_pool;
+        }
+        within(&format!("GPU {index} ({})", device.name), planned, device.budget_bytes)?;
+    }
+    within("host memory", host_pool, host.budget_bytes)?;
+    within("pinned memory", plan.pinned_bytes(), host.pinned_budget_bytes)
+}
