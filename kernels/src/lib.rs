@@ -5,6 +5,7 @@
 mod accesses;
 pub mod cpu;
 pub mod cuda;
+mod simd;
 pub mod weights;
 
 pub use accesses::accesses;

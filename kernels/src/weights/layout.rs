@@ -80,6 +80,11 @@ impl Layout {
     }
 }
 
+/// The byte of its quad that holds value `i`. It is its own inverse.
+pub(crate) const fn lane(i: usize) -> usize {
+    ((i & 1) << 1) | ((i >> 1) & 1)
+}
+
 pub fn tiles(shape: Shape) -> u32 {
     shape.rows.div_ceil(TILE_ROWS)
 }

@@ -1,0 +1,142 @@
+//! Which instructions the CPU has, and the entry into code compiled for them.
+
+use std::fmt;
+use std::str::FromStr;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum InstructionSet {
+    Portable,
+    /// With FMA and F16C.
+    Avx2,
+    /// With BW, DQ, VL and VNNI.
+    Avx512,
+    /// With the dot product extension.
+    Neon,
+}
+
+impl InstructionSet {
+    /// Slowest first, on any one CPU.
+    pub const ALL: [Self; 4] = [Self::Portable, Self::Avx2, Self::Avx512, Self::Neon];
+
+    /// The fastest that this CPU has.
+    pub fn best() -> Self {
+        Self::ALL.into_iter().rfind(|set| set.is_available()).unwrap_or(Self::Portable)
+    }
+
+    pub fn is_available(self) -> bool {
+        match self {
+            Self::Portable => true,
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2 => {
+                is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c")
+            }
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512 => {
+                Self::Avx2.is_available()
+                    && is_x86_feature_detected!("avx512bw")
+                    && is_x86_feature_detected!("avx512dq")
+                    && is_x86_feature_detected!("avx512vl")
+                    && is_x86_feature_detected!("avx512vnni")
+            }
+            #[cfg(target_arch = "aarch64")]
+            Self::Neon => std::arch::is_aarch64_feature_detected!("dotprod"),
+            _ => false,
+        }
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Portable => "portable",
+            Self::Avx2 => "avx2",
+            Self::Avx512 => "avx512",
+            Self::Neon => "neon",
+        }
+    }
+}
+
+impl fmt::Display for InstructionSet {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.pad(self.name())
+    }
+}
+
+impl FromStr for InstructionSet {
+    type Err = String;
+
+    fn from_str(name: &str) -> Result<Self, String> {
+        let known = Self::ALL.into_iter().find(|set| set.name() == name);
+        known.ok_or_else(|| format!("the instruction sets are {}", Self::ALL.map(Self::name).join(", ")))
+    }
+}
+
+/// An instruction set that this CPU is known to have.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Supported(InstructionSet);
+
+impl Supported {
+    pub fn new(set: InstructionSet) -> Option<Self> {
+        set.is_available().then_some(Self(set))
+    }
+
+    pub fn best() -> Self {
+        Self(InstructionSet::best())
+    }
+
+    pub fn get(self) -> InstructionSet {
+        self.0
+    }
+}
+
+/// Turns `fn name<S>(arguments)` into `fn name(set: Supported, arguments)`, with the body compiled once for each
+/// instruction set as `S`. One more type parameter may follow `S`.
+macro_rules! vectorised {
+    ($(
+        $(#[$attribute:meta])*
+        $visibility:vis fn $name:ident<$S:ident $(, $T:ident: $bound:path)?>($($argument:ident: $type:ty),* $(,)?)
+        $(-> $result:ty)? $body:block
+    )*) => {$(
+        $(#[$attribute])*
+        $visibility fn $name<$($T: $bound)?>(set: $crate::simd::Supported, $($argument: $type),*) $(-> $result)? {
+            #[inline(always)]
+            #[allow(clippy::extra_unused_type_parameters)]
+            fn body<$S: $crate::simd::Simd, $($T: $bound)?>($($argument: $type),*) $(-> $result)? $body
+
+            #[cfg(target_arch = "x86_64")]
+            #[target_feature(enable = "avx2,fma,f16c")]
+            fn avx2<$($T: $bound)?>($($argument: $type),*) $(-> $result)? {
+                body::<$crate::simd::avx2::Avx2, $($T)?>($($argument),*)
+            }
+
+            #[cfg(target_arch = "x86_64")]
+            #[target_feature(enable = "avx512bw,avx512dq,avx512vl,avx512vnni")]
+            fn avx512<$($T: $bound)?>($($argument: $type),*) $(-> $result)? {
+                body::<$crate::simd::avx512::Avx512, $($T)?>($($argument),*)
+            }
+
+            #[cfg(target_arch = "aarch64")]
+            #[target_feature(enable = "dotprod")]
+            fn neon<$($T: $bound)?>($($argument: $type),*) $(-> $result)? {
+                body::<$crate::simd::neon::Neon, $($T)?>($($argument),*)
+            }
+
+            #[inline(never)]
+            fn portable<$($T: $bound)?>($($argument: $type),*) $(-> $result)? {
+                body::<$crate::simd::portable::Portable, $($T)?>($($argument),*)
+            }
+
+            match set.get() {
+                // SAFETY: `Supported` proves that the CPU has these features.
+                #[cfg(target_arch = "x86_64")]
+                $crate::simd::InstructionSet::Avx2 => unsafe { avx2::<$($T)?>($($argument),*) },
+                // SAFETY: as above.
+                #[cfg(target_arch = "x86_64")]
+                $crate::simd::InstructionSet::Avx512 => unsafe { avx512::<$($T)?>($($argument),*) },
+                // SAFETY: as above.
+                #[cfg(target_arch = "aarch64")]
+                $crate::simd::InstructionSet::Neon => unsafe { neon::<$($T)?>($($argument),*) },
+                _ => portable::<$($T)?>($($argument),*),
+            }
+        }
+    )*};
+}
+pub(crate) use vectorised;

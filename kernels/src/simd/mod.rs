@@ -1,0 +1,80 @@
+//! Vectors of 32-bit lanes on each instruction set, and the choice among them at run time.
+//!
+//! Vector code is written once, generic over [`Simd`], and entered through [`vectorised!`]. All that it calls must be
+//! `#[inline(always)]`, closures included: a function left out of line is compiled without the instruction set.
+
+#[cfg(target_arch = "x86_64")]
+pub(crate) mod avx2;
+#[cfg(target_arch = "x86_64")]
+pub(crate) mod avx512;
+mod instruction_set;
+#[cfg(target_arch = "aarch64")]
+pub(crate) mod neon;
+mod operators;
+pub(crate) mod portable;
+
+pub use instruction_set::InstructionSet;
+pub(crate) use instruction_set::{Supported, vectorised};
+pub(crate) use operators::{Floats, Words};
+
+/// The primitives of one instruction set. Only [`vectorised!`] names an implementation other than the portable one,
+/// and only once it holds proof that the CPU has the instructions.
+pub(crate) trait Simd: Copy {
+    const LANES: usize;
+    /// Whether [`Self::dot`] takes 128 off codes that use a byte's whole range.
+    const CENTRES_BYTES: bool;
+    type W: Copy;
+    type F: Copy;
+
+    /// # Safety
+    /// This and the other loads read `LANES` elements, which must be readable. They need no alignment.
+    unsafe fn load_u8(from: *const u8) -> Self::W;
+    unsafe fn load_u16(from: *const u8) -> Self::W;
+    unsafe fn load_u32(from: *const u8) -> Self::W;
+    /// The low words and the high words.
+    unsafe fn load_u64(from: *const u8) -> [Self::W; 2];
+    unsafe fn load_f16(from: *const u8) -> Self::F;
+    /// # Safety
+    /// `LANES` elements must be writable.
+    unsafe fn store_f32(to: *mut f32, floats: Self::F);
+    /// # Safety
+    /// `LANES` elements must be writable.
+    unsafe fn store_f16(to: *mut u16, floats: Self::F);
+    /// # Safety
+    /// Every index must lie within the table.
+    unsafe fn gather(table: *const u32, indices: Self::W) -> Self::W;
+
+    fn splat(word: u32) -> Self::W;
+    fn and(a: Self::W, b: Self::W) -> Self::W;
+    fn or(a: Self::W, b: Self::W) -> Self::W;
+    fn xor(a: Self::W, b: Self::W) -> Self::W;
+    fn shift_left(a: Self::W, bits: u32) -> Self::W;
+    fn shift_right(a: Self::W, bits: u32) -> Self::W;
+    /// Replaces every byte, which must be below 16, by its entry.
+    fn look_up(table: &[u8; 16], bytes: Self::W) -> Self::W;
+    /// In each lane, the sum over `q` of the products of the bytes of `quads[q]` with the four of `factors[q]`.
+    /// Those are unsigned and at most `largest`, which is 255 or below 128; these are signed and not -128.
+    fn dot<const N: usize>(quads: [Self::W; N], factors: &[u32; N], largest: u8) -> Self::W;
+
+    fn from_bits(a: Self::W) -> Self::F;
+    fn from_integers(a: Self::W) -> Self::F;
+    /// The low and the high f16 of each word.
+    fn from_halves(a: Self::W) -> [Self::F; 2];
+    fn add(a: Self::F, b: Self::F) -> Self::F;
+    fn mul(a: Self::F, b: Self::F) -> Self::F;
+    fn mul_add(a: Self::F, b: Self::F, addend: Self::F) -> Self::F;
+    fn sum(a: Self::F) -> f32;
+
+    /// Starts to fetch a cache line, if the address is a valid one.
+    fn prefetch(address: *const u8);
+}
+
+/// Converts the f16 in the low bits, without a branch, so that loops over it vectorise.
+#[inline(always)]
+pub(crate) fn half_to_float(half: u32) -> f32 {
+    let magnitude = half & 0x7fff;
+    let subnormal = (magnitude as i32 as f32 / (1 << 24) as f32).to_bits();
+    let rebias = if magnitude >= 0x7c00 { 224 << 23 } else { 112 << 23 };
+    let bits = if magnitude < 0x400 { subnormal } else { (magnitude << 13).wrapping_add(rebias) };
+    f32::from_bits(bits | ((half & 0x8000) << 16))
+}

@@ -1,0 +1,137 @@
+//! Vectors as values, with operators and checked loads.
+
+use super::Simd;
+use std::ops::{Add, BitAnd, BitOr, BitXor, Mul, Shl, Shr};
+
+#[derive(Clone, Copy)]
+pub(crate) struct Words<S: Simd>(pub S::W);
+
+#[derive(Clone, Copy)]
+pub(crate) struct Floats<S: Simd>(pub S::F);
+
+impl<S: Simd> Words<S> {
+    #[inline(always)]
+    pub fn splat(word: u32) -> Self {
+        Self(S::splat(word))
+    }
+
+    /// `count` bits, starting at bit `first`.
+    #[inline(always)]
+    pub fn field(self, first: u32, count: u32) -> Self {
+        (self >> first) & ((1 << count) - 1)
+    }
+
+    /// Indices wrap around the table.
+    #[inline(always)]
+    pub fn gather<const N: usize>(self, table: &[u32; N]) -> Self {
+        // SAFETY: the mask keeps every index below N.
+        Self(unsafe { S::gather(table.as_ptr(), (self & (N as u32 - 1)).0) })
+    }
+
+    /// Reads each word as a signed integer.
+    #[inline(always)]
+    pub fn to_floats(self) -> Floats<S> {
+        Floats(S::from_integers(self.0))
+    }
+
+    #[inline(always)]
+    pub fn float_bits(self) -> Floats<S> {
+        Floats(S::from_bits(self.0))
+    }
+
+    #[inline(always)]
+    pub fn halves(self) -> [Floats<S>; 2] {
+        let [low, high] = S::from_halves(self.0);
+        [Floats(low), Floats(high)]
+    }
+}
+
+impl<S: Simd> Floats<S> {
+    #[inline(always)]
+    pub fn splat(value: f32) -> Self {
+        Words::splat(value.to_bits()).float_bits()
+    }
+
+    #[inline(always)]
+    pub fn load(from: &[f32]) -> Self {
+        // SAFETY: the slice has a value for each lane.
+        Words(unsafe { S::load_u32(from[..S::LANES].as_ptr().cast()) }).float_bits()
+    }
+
+    #[inline(always)]
+    pub fn load_halves(from: &[u16]) -> Self {
+        // SAFETY: the slice has a value for each lane.
+        Self(unsafe { S::load_f16(from[..S::LANES].as_ptr().cast()) })
+    }
+
+    #[inline(always)]
+    pub fn store(self, to: &mut [f32]) {
+        // SAFETY: the slice has room for each lane.
+        unsafe { S::store_f32(to[..S::LANES].as_mut_ptr(), self.0) }
+    }
+
+    #[inline(always)]
+    pub fn store_halves(self, to: &mut [u16]) {
+        // SAFETY: the slice has room for each lane.
+        unsafe { S::store_f16(to[..S::LANES].as_mut_ptr(), self.0) }
+    }
+
+    #[inline(always)]
+    pub fn mul_add(self, factor: Self, addend: Self) -> Self {
+        Self(S::mul_add(self.0, factor.0, addend.0))
+    }
+
+    #[inline(always)]
+    pub fn sum(self) -> f32 {
+        S::sum(self.0)
+    }
+}
+
+macro_rules! operators {
+    ($($vector:ident: $trait:ident::$method:ident($other:ident: $type:ty) = $primitive:ident($operand:expr);)*) => {$(
+        impl<S: Simd> $trait<$type> for $vector<S> {
+            type Output = Self;
+
+            #[inline(always)]
+            fn $method(self, $other: $type) -> Self {
+                Self(S::$primitive(self.0, $operand))
+            }
+        }
+    )*};
+}
+
+operators! {
+    Words: BitAnd::bitand(mask: u32) = and(S::splat(mask));
+    Words: BitOr::bitor(other: Self) = or(other.0);
+    Words: BitOr::bitor(bits: u32) = or(S::splat(bits));
+    Words: BitXor::bitxor(other: Self) = xor(other.0);
+    Words: BitXor::bitxor(bits: u32) = xor(S::splat(bits));
+    Words: Shl::shl(bits: u32) = shift_left(bits);
+    Words: Shr::shr(bits: u32) = shift_right(bits);
+    Floats: Add::add(other: Self) = add(other.0);
+    Floats: Add::add(value: f32) = add(Self::splat(value).0);
+    Floats: Mul::mul(other: Self) = mul(other.0);
+    Floats: Mul::mul(value: f32) = mul(Self::splat(value).0);
+}
+
+/// Implements methods of [`Simd`] whose bodies are calls of intrinsics.
+macro_rules! intrinsics {
+    () => {};
+    (unsafe fn $name:ident($($parameters:tt)*) $(-> $result:ty)? $body:block $($rest:tt)*) => {
+        #[inline(always)]
+        unsafe fn $name($($parameters)*) $(-> $result)? {
+            // SAFETY: the CPU has the instructions (see `Simd`), and the caller vouches for the memory.
+            unsafe { $body }
+        }
+        intrinsics!($($rest)*);
+    };
+    (fn $name:ident $(<const $N:ident: usize>)? ($($parameters:tt)*) $(-> $result:ty)? $body:block $($rest:tt)*) => {
+        #[inline(always)]
+        fn $name $(<const $N: usize>)? ($($parameters)*) $(-> $result)? {
+            // SAFETY: the CPU has the instructions (see `Simd`), and memory is read only through references.
+            unsafe { $body }
+        }
+        intrinsics!($($rest)*);
+    };
+}
+pub(super) use intrinsics;

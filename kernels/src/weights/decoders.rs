@@ -1,0 +1,385 @@
+//! One small decoder for each type, from the repacked form to bytes and scales, on any instruction set.
+
+use super::codebooks::{self, FP4_LEVELS, IQ1_LEVELS, IQ2_LEVELS, IQ3_S_LEVELS, IQ3_XXS_LEVELS, IQ4_LEVELS};
+use super::tile::{Cursor, GROUP, Line, expand_quad};
+use crate::simd::{Floats, Simd, Words};
+use strata_plan::WeightType;
+
+pub(crate) trait Decoder {
+    const FORMAT: WeightType;
+
+    /// Writes the group's values into the lanes from `row` on of a line for each column.
+    fn expand<S: Simd>(at: Cursor<S>, lines: &mut [Line; GROUP], row: usize);
+}
+
+/// A type whose values are `scale * (code - ZERO) + offset`, with a byte for a code.
+pub(crate) trait BlockDecoder: Decoder {
+    const ZERO: u8;
+    const LARGEST: u8;
+    /// Whether the halves of a group differ in scale.
+    const HALVES: bool;
+
+    fn group<S: Simd>(at: Cursor<S>) -> Group<S>;
+}
+
+pub(crate) struct Group<S: Simd> {
+    /// Value `i` is byte `lane(i)` of quad `i / 4`.
+    pub quads: [Words<S>; 8],
+    /// For each half.
+    pub scales: [Floats<S>; 2],
+    pub offsets: Option<[Floats<S>; 2]>,
+}
+
+/// Evaluates the first expression with `$D` as a block type's decoder, or the second, if given, for a float type.
+macro_rules! with_decoder {
+    ($format:expr, $D:ident => $any:expr) => {
+        with_decoder!($format, $D => $any, floats => $any)
+    };
+    ($format:expr, $D:ident => $blocks:expr, floats => $floats:expr) => {
+        with_decoder!(@ $format, $D, $floats; F32 F16 BF16, $blocks; Q2_0 Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 IQ4_NL MXFP4 NVFP4
+            Q2_K Q3_K Q4_K Q5_K Q6_K IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S IQ4_XS)
+    };
+    (@ $format:expr, $D:ident, $($body:expr; $($name:ident)*),*) => {
+        match $format {
+            $($(strata_plan::WeightType::$name => {
+                #[allow(unused_imports)]
+                use $crate::weights::decoders::$name as $D;
+                $body
+            })*)*
+        }
+    };
+}
+pub(crate) use with_decoder;
+
+/// The array of the expression's values for each listed index, without a closure that might stay out of line.
+macro_rules! each {
+    ($name:ident in [$($index:literal)*] => $value:expr) => {
+        [$({
+            let $name: u32 = $index;
+            $value
+        }),*]
+    };
+}
+
+macro_rules! float_types {
+    ($($name:ident: $words:ident => $values:expr;)*) => {$(
+        pub(crate) struct $name;
+
+        impl Decoder for $name {
+            const FORMAT: WeightType = WeightType::$name;
+
+            #[inline(always)]
+            fn expand<S: Simd>(at: Cursor<S>, lines: &mut [Line; GROUP], row: usize) {
+                let per_line = 8 / Self::FORMAT.block().1 as usize;
+                for line in 0..GROUP / per_line {
+                    let $words = at.codes(line);
+                    let values = $values;
+                    for i in 0..per_line {
+                        values[i].store(&mut lines[line * per_line + i].0[row..]);
+                    }
+                }
+            }
+        }
+    )*};
+}
+
+float_types! {
+    F32: words => [words[0].float_bits(), words[1].float_bits()];
+    F16: words => {
+        let ([a, b], [c, d]) = (words[0].halves(), words[1].halves());
+        [a, b, c, d]
+    };
+    BF16: words => each!(i in [0 1 2 3] => (words[i as usize / 2] >> (16 * (i % 2)) << 16).float_bits());
+}
+
+macro_rules! block_types {
+    ($at:ident; $($name:ident(zero $zero:literal, largest $largest:literal, halves $halves:literal) => $group:expr;)*) => {$(
+        #[allow(non_camel_case_types, clippy::upper_case_acronyms)]
+        pub(crate) struct $name;
+
+        impl Decoder for $name {
+            const FORMAT: WeightType = WeightType::$name;
+
+            #[inline(always)]
+            fn expand<S: Simd>(at: Cursor<S>, lines: &mut [Line; GROUP], row: usize) {
+                let Group { quads, scales, offsets } = Self::group(at);
+                let offsets = offsets.unwrap_or([Floats::splat(-0.0); 2]);
+                for (q, lines) in lines.as_chunks_mut::<4>().0.iter_mut().enumerate() {
+                    expand_quad(quads[q], $zero, [scales[q / 4], offsets[q / 4]], lines, row);
+                }
+            }
+        }
+
+        impl BlockDecoder for $name {
+            const ZERO: u8 = $zero;
+            const LARGEST: u8 = $largest;
+            const HALVES: bool = $halves;
+
+            #[inline(always)]
+            fn group<S: Simd>($at: Cursor<S>) -> Group<S> {
+                $group
+            }
+        }
+    )*};
+}
+
+block_types! { at;
+    Q2_0(zero 1, largest 3, halves false) => whole(crumbs(at.codes(0)), at.scale());
+    Q4_0(zero 8, largest 15, halves false) => whole(nibbles(four_words(at)), at.scale());
+    Q4_1(zero 0, largest 15, halves false) => with_offset(nibbles(four_words(at)), at.scale_words()[0].halves());
+    Q5_0(zero 16, largest 31, halves false) => whole(five_bits(at), at.scale());
+    Q5_1(zero 0, largest 31, halves false) => with_offset(five_bits(at), at.scale_words()[0].halves());
+    Q8_0(zero 128, largest 255, halves false) => {
+        let lines = each!(line in [0 1 2 3] => at.codes(line as usize));
+        whole(each!(q in [0 1 2 3 4 5 6 7] => lines[q as usize / 2][q as usize % 2] ^ 0x8080_8080), at.scale())
+    };
+    IQ4_NL(zero 128, largest 255, halves false) => whole(indexed(at, const { &raised(IQ4_LEVELS, 128) }), at.scale());
+    IQ4_XS(zero 128, largest 255, halves false) => {
+        whole(indexed(at, const { &raised(IQ4_LEVELS, 128) }), at.scale() * signed_byte(at.sub(), 0))
+    };
+    MXFP4(zero 12, largest 24, halves false) => {
+        whole(indexed(at, const { &raised(FP4_LEVELS, 12) }), at.sub().gather(&HALF_E8M0).float_bits())
+    };
+    NVFP4(zero 12, largest 24, halves true) => {
+        let scales = each!(h in [0 1] => (at.sub() >> (8 * h)).gather(&HALF_E4M3).float_bits());
+        halved(indexed(at, const { &raised(FP4_LEVELS, 12) }), scales)
+    };
+    Q2_K(zero 0, largest 3, halves true) => {
+        let ([d, m], sub) = (at.scale_words()[0].halves(), at.sub());
+        let offsets = Some(each!(h in [0 1] => m * -1.0 * sub.field(8 * h + 4, 4).to_floats()));
+        Group { quads: crumbs(at.codes(0)), scales: each!(h in [0 1] => d * sub.field(8 * h, 4).to_floats()), offsets }
+    };
+    Q3_K(zero 4, largest 7, halves true) => {
+        let (low, top) = (at.sub(), at.block_extra() >> (4 * at.index()));
+        let scales = each!(h in [0 1] => (low.field(4 * h, 4) | (top.field(2 * h, 2) << 4)).to_floats() + -32.0);
+        halved(with_top_bit(crumbs(at.codes(0)), at.extra(), 2), [at.scale() * scales[0], at.scale() * scales[1]])
+    };
+    Q4_K(zero 0, largest 15, halves false) => with_offset(nibbles(four_words(at)), k_scale_and_offset(at));
+    Q5_K(zero 0, largest 31, halves false) => with_offset(five_bits(at), k_scale_and_offset(at));
+    Q6_K(zero 32, largest 63, halves true) => {
+        let (low, top) = (nibbles(four_words(at)), at.codes(2));
+        let quads = each!(q in [0 1 2 3 4 5 6 7] => {
+            low[q as usize] | (move_bits(top[q as usize / 4], 2 * (q % 4), 4) & 0x3030_3030)
+        });
+        halved(quads, each!(h in [0 1] => at.scale() * signed_byte(at.sub(), h)))
+    };
+    IQ1_S(zero 9, largest 18, halves false) => {
+        let (low, word) = (at.extra(), at.sub());
+        let words = each!(k in [0 1 2 3] => iq1_word(low.field(8 * k, 8), word >> (3 * k), word >> 15));
+        whole(levels(words, &IQ1_CODES), at.scale() * odd(word.field(12, 3), 0.125))
+    };
+    IQ1_M(zero 9, largest 18, halves true) => {
+        let (low, high, [first, second]) = (at.extra(), at.sub(), at.scale_words());
+        let words = each!(k in [0 1 2 3] => iq1_word(low.field(8 * k, 8), high >> (4 * k), high.field(4 * k + 3, 1)));
+        let d = first.field(12, 4) | (first >> 28 << 4) | (second.field(12, 4) << 8) | (second >> 28 << 12);
+        let s = at.index();
+        let scales = (if s < 4 { first } else { second }) >> (16 * (s / 2 % 2) + 6 * (s % 2));
+        halved(levels(words, &IQ1_CODES), each!(h in [0 1] => d.halves()[0] * odd(scales.field(3 * h, 3), 0.125)))
+    };
+    IQ2_XXS(zero 43, largest 86, halves false) => {
+        let [indices, word] = at.codes(0);
+        let entries = each!(k in [0 1 2 3] => (indices >> (8 * k)).gather(&codebooks::IQ2_XXS.nibbles));
+        whole(signed(entries, even_signs(spread_sevens(word)), &IQ2_CODES), at.scale() * odd(word >> 28, 0.125))
+    };
+    IQ2_XS(zero 43, largest 86, halves true) => {
+        let words = at.codes(0);
+        let entries = each!(k in [0 1 2 3] => (words[k as usize / 2] >> (16 * (k % 2))).gather(&codebooks::IQ2_XS.nibbles));
+        // The sign bytes of entries 0, 2, 1 and 3, so those are exchanged there and back.
+        let signs = even_signs(((words[0] >> 9) & 0x007f_007f) | ((words[1] >> 1) & 0x7f00_7f00));
+        let [a, b, e, f, c, d, g, h] = signed([entries[0], entries[2], entries[1], entries[3]], signs, &IQ2_CODES);
+        halved([a, b, c, d, e, f, g, h], each!(h in [0 1] => at.scale() * odd(at.sub().field(4 * h, 4), 0.125)))
+    };
+    IQ2_S(zero 43, largest 86, halves true) => {
+        let ([low, signs], sub) = (at.codes(0), at.sub());
+        let entries = each!(k in [0 1 2 3] => {
+            (low.field(8 * k, 8) | (move_bits(sub, 2 * k, 8) & 0x300)).gather(&codebooks::IQ2_S.nibbles)
+        });
+        halved(signed(entries, signs, &IQ2_CODES), each!(h in [0 1] => at.scale() * odd(sub.field(8 + 4 * h, 4), 0.125)))
+    };
+    IQ3_XXS(zero 62, largest 124, halves false) => {
+        let (indices, word) = (at.codes(0), at.extra());
+        let quads = each!(q in [0 1 2 3 4 5 6 7] => {
+            (indices[q as usize / 4] >> (8 * (q % 4))).gather(&codebooks::IQ3_XXS.nibbles)
+        });
+        let quads = signed(paired(quads), even_signs(spread_sevens(word)), const { &mirrored(&IQ3_XXS_LEVELS, 62) });
+        whole(quads, at.scale() * odd(word >> 28, 0.25))
+    };
+    IQ3_S(zero 15, largest 30, halves false) => {
+        let (low, top) = (at.codes(0), at.sub());
+        let quads = each!(q in [0 1 2 3 4 5 6 7] => {
+            (low[q as usize / 4].field(8 * (q % 4), 8) | ((top << (8 - q)) & 0x100)).gather(&codebooks::IQ3_S.nibbles)
+        });
+        let scale = at.scale() * odd(at.block_extra().field(4 * at.index(), 4), 1.0);
+        whole(signed(paired(quads), at.extra(), const { &mirrored(&IQ3_S_LEVELS, 15) }), scale)
+    };
+}
+
+const fn raised(levels: [i8; 16], zero: u8) -> [u8; 16] {
+    let (mut codes, mut i) = ([0; 16], 0);
+    while i < 16 {
+        codes[i] = zero.wrapping_add_signed(levels[i]);
+        i += 1;
+    }
+    codes
+}
+
+/// The codes of the levels, and from index 8 on those of their negatives.
+const fn mirrored(levels: &[i8], zero: u8) -> [u8; 16] {
+    let (mut both, mut i) = ([0; 16], 0);
+    while i < levels.len() {
+        (both[i], both[8 + i]) = (levels[i], -levels[i]);
+        i += 1;
+    }
+    raised(both, zero)
+}
+
+const IQ2_CODES: [u8; 16] = mirrored(&IQ2_LEVELS, 43);
+
+/// In eighths: the levels plus one eighth, and from index 8 on less one eighth.
+const IQ1_CODES: [u8; 16] = {
+    let (mut eighths, mut i) = ([0; 16], 0);
+    while i < IQ1_LEVELS.len() {
+        (eighths[i], eighths[8 + i]) = (8 * IQ1_LEVELS[i] + 1, 8 * IQ1_LEVELS[i] - 1);
+        i += 1;
+    }
+    raised(eighths, 9)
+};
+
+/// The bits of half of each scale, since the FP4 levels are doubled.
+static HALF_E8M0: [u32; 256] = {
+    let (mut scales, mut byte) = ([0; 256], 0);
+    while byte < 256 {
+        scales[byte as usize] = if byte < 2 { 1 << (21 + byte) } else { (byte - 1) << 23 };
+        byte += 1;
+    }
+    scales
+};
+
+static HALF_E4M3: [u32; 256] = {
+    let (mut scales, mut byte) = ([0; 256], 0);
+    while byte < 256 {
+        scales[byte as usize] = (super::gguf::e4m3(byte) / 2.0).to_bits();
+        byte += 1;
+    }
+    scales
+};
+
+#[inline(always)]
+fn whole<S: Simd>(quads: [Words<S>; 8], scale: Floats<S>) -> Group<S> {
+    halved(quads, [scale; 2])
+}
+
+#[inline(always)]
+fn halved<S: Simd>(quads: [Words<S>; 8], scales: [Floats<S>; 2]) -> Group<S> {
+    Group { quads, scales, offsets: None }
+}
+
+#[inline(always)]
+fn with_offset<S: Simd>(quads: [Words<S>; 8], [scale, offset]: [Floats<S>; 2]) -> Group<S> {
+    Group { quads, scales: [scale; 2], offsets: Some([offset; 2]) }
+}
+
+#[inline(always)]
+fn k_scale_and_offset<S: Simd>(at: Cursor<S>) -> [Floats<S>; 2] {
+    let ([d, m], sub) = (at.scale_words()[0].halves(), at.sub());
+    [d * sub.field(0, 8).to_floats(), m * -1.0 * (sub >> 8).to_floats()]
+}
+
+#[inline(always)]
+fn signed_byte<S: Simd>(word: Words<S>, byte: u32) -> Floats<S> {
+    (word >> (8 * byte) << 24).to_floats() * (1.0 / (1 << 24) as f32)
+}
+
+/// `(2 n + 1) * factor`.
+#[inline(always)]
+fn odd<S: Simd>(n: Words<S>, factor: f32) -> Floats<S> {
+    n.to_floats().mul_add(Floats::splat(2.0 * factor), Floats::splat(factor))
+}
+
+#[inline(always)]
+fn move_bits<S: Simd>(word: Words<S>, from: u32, to: u32) -> Words<S> {
+    if from > to { word >> (from - to) } else { word << (to - from) }
+}
+
+#[inline(always)]
+fn four_words<S: Simd>(at: Cursor<S>) -> [Words<S>; 4] {
+    let ([a, b], [c, d]) = (at.codes(0), at.codes(1));
+    [a, b, c, d]
+}
+
+#[inline(always)]
+fn nibbles<S: Simd>(words: [Words<S>; 4]) -> [Words<S>; 8] {
+    each!(q in [0 1 2 3 4 5 6 7] => (words[q as usize / 2] >> (4 * (q % 2))) & 0x0f0f_0f0f)
+}
+
+#[inline(always)]
+fn crumbs<S: Simd>(words: [Words<S>; 2]) -> [Words<S>; 8] {
+    each!(q in [0 1 2 3 4 5 6 7] => (words[q as usize / 4] >> (2 * (q % 4))) & 0x0303_0303)
+}
+
+#[inline(always)]
+fn with_top_bit<S: Simd>(quads: [Words<S>; 8], bits: Words<S>, place: u32) -> [Words<S>; 8] {
+    each!(q in [0 1 2 3 4 5 6 7] => quads[q as usize] | (move_bits(bits, q, place) & (0x0101_0101 << place)))
+}
+
+#[inline(always)]
+fn five_bits<S: Simd>(at: Cursor<S>) -> [Words<S>; 8] {
+    with_top_bit(nibbles(four_words(at)), at.extra(), 4)
+}
+
+#[inline(always)]
+fn levels<S: Simd>(words: [Words<S>; 4], table: &[u8; 16]) -> [Words<S>; 8] {
+    let indices = nibbles(words);
+    each!(q in [0 1 2 3 4 5 6 7] => Words(S::look_up(table, indices[q as usize].0)))
+}
+
+/// Looks up the indices coding.
+#[inline(always)]
+fn indexed<S: Simd>(at: Cursor<S>, table: &[u8; 16]) -> [Words<S>; 8] {
+    let words = four_words(at);
+    each!(q in [0 1 2 3 4 5 6 7] => {
+        let (word, first) = (words[q as usize / 2], 16 * (q % 2));
+        Words(S::look_up(table, (((word >> first) & 0x0f0f) | (move_bits(word, first + 4, 16) & 0x0f0f_0000)).0))
+    })
+}
+
+/// Joins entries of four values into words of the nibbles coding.
+#[inline(always)]
+fn paired<S: Simd>(quads: [Words<S>; 8]) -> [Words<S>; 4] {
+    each!(k in [0 1 2 3] => quads[2 * k as usize] | (quads[2 * k as usize + 1] << 4))
+}
+
+/// The entry with the given low byte and top three bits, with the bit `negative` as the top bit of every nibble.
+#[inline(always)]
+fn iq1_word<S: Simd>(low: Words<S>, top: Words<S>, negative: Words<S>) -> Words<S> {
+    let in_every_byte = S::look_up(&[0, 0x88, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0], {
+        let twice = negative | (negative << 8);
+        (twice | (twice << 16)).0
+    });
+    (low | (top << 8)).gather(&codebooks::IQ1.nibbles) | Words(in_every_byte)
+}
+
+/// Gives each of four 7-bit fields a byte.
+#[inline(always)]
+fn spread_sevens<S: Simd>(word: Words<S>) -> Words<S> {
+    let pairs = (word & 0x3fff) | ((word << 2) & 0x3fff_0000);
+    (pairs & 0x007f_007f) | ((pairs << 1) & 0x7f00_7f00)
+}
+
+/// Sets the top bit of every byte that has an odd number of bits.
+#[inline(always)]
+fn even_signs<S: Simd>(sevens: Words<S>) -> Words<S> {
+    const PARITY: [u8; 16] = [0, 128, 128, 0, 128, 0, 0, 128, 128, 0, 0, 128, 0, 128, 128, 0];
+    sevens | Words(S::look_up(&PARITY, ((sevens ^ (sevens >> 4)) & 0x0f0f_0f0f).0))
+}
+
+/// Looks up words of level indices, each with a byte of `signs` as the top bits of its nibbles.
+#[inline(always)]
+fn signed<S: Simd>(entries: [Words<S>; 4], signs: Words<S>, table: &[u8; 16]) -> [Words<S>; 8] {
+    // The even signs of an entry belong in the low half of its word and the odd ones in the high half.
+    let words = each!(k in [0 1 2 3] => {
+        let parted = ((signs >> (8 * k)) & 0x55) | (move_bits(signs, 8 * k + 1, 16) & 0x0055_0000);
+        entries[k as usize] | (((parted << 3) | (parted << 9)) & 0x8888_8888)
+    });
+    levels(words, table)
+}

@@ -1,0 +1,187 @@
+//! Reading a repacked matrix: several rows of a tile at a time, one in each lane.
+
+use super::decoders::{Decoder, with_decoder};
+use super::layout::{GROUP_VALUES, Layout, Planes, TILE_ROWS, factor_offset, lane};
+use crate::simd::{Floats, Simd, Supported, Words, vectorised};
+use std::marker::PhantomData;
+use strata_plan::WeightType;
+use strata_plan::op::Shape;
+
+pub(crate) const ROWS: usize = TILE_ROWS as usize;
+pub(crate) const GROUP: usize = GROUP_VALUES as usize;
+
+/// One value for each row of a tile.
+#[derive(Clone, Copy, Debug, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C, align(64))]
+pub(crate) struct Line(pub [f32; ROWS]);
+
+impl Line {
+    pub const ZERO: Self = Self([0.0; ROWS]);
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Tile<'a> {
+    bytes: &'a [u8],
+    format: WeightType,
+    planes: Planes,
+    groups: usize,
+}
+
+impl<'a> Tile<'a> {
+    pub fn new(shape: Shape, matrix: &'a [u8], index: usize) -> Self {
+        let layout = Layout::of(shape.format);
+        assert!(shape.columns.is_multiple_of(layout.block_values), "{shape:?} is not whole blocks");
+        let planes = layout.planes(shape.columns);
+        let bytes = &matrix[index * planes.tile_bytes..][..planes.tile_bytes];
+        Self { bytes, format: shape.format, planes, groups: shape.columns as usize / GROUP }
+    }
+
+    pub fn bytes(&self) -> &'a [u8] {
+        self.bytes
+    }
+
+    pub fn format(&self) -> WeightType {
+        self.format
+    }
+
+    pub fn groups(&self) -> usize {
+        self.groups
+    }
+
+    /// A group of the rows from `row` on.
+    #[inline(always)]
+    pub fn at<S: Simd, D: Decoder>(&self, group: usize, row: usize) -> Cursor<'a, S> {
+        assert!(self.format == D::FORMAT && group < self.groups && row <= ROWS - S::LANES);
+        let layout = const { Layout::of(D::FORMAT) };
+        Cursor { tile: self.bytes.as_ptr(), layout, planes: self.planes, group, row, lifetime: PhantomData }
+    }
+
+    /// Decodes whole groups from `first_group` on, a line for each column.
+    pub fn expand(&self, set: Supported, first_group: usize, lines: &mut [Line]) {
+        with_decoder!(self.format, D => expand::<D>(set, self, first_group, lines))
+    }
+}
+
+vectorised! {
+    fn expand<S, D: Decoder>(tile: &Tile, first_group: usize, lines: &mut [Line]) {
+        for (index, lines) in lines.as_chunks_mut::<GROUP>().0.iter_mut().enumerate() {
+            for part in 0..ROWS / S::LANES {
+                let row = part * S::LANES;
+                D::expand::<S>(tile.at::<S, D>(first_group + index, row), lines, row);
+            }
+        }
+    }
+}
+
+/// Writes the values `scale * (code - zero) + offset` of one quad's codes.
+#[inline(always)]
+pub(super) fn expand_quad<S: Simd>(
+    codes: Words<S>,
+    zero: u8,
+    [scale, offset]: [Floats<S>; 2],
+    to: &mut [Line],
+    row: usize,
+) {
+    for i in 0..4 {
+        let code = codes.field(8 * lane(i) as u32, 8).to_floats() + -f32::from(zero);
+        code.mul_add(scale, offset).store(&mut to[i].0[row..]);
+    }
+}
+
+/// The elements of one group of as many rows as there are lanes. [`Tile::at`] has checked the group and the rows, and
+/// each method's check of the element's size is settled at compile time, so every load lies within the tile.
+#[derive(Clone, Copy)]
+pub(crate) struct Cursor<'a, S> {
+    tile: *const u8,
+    layout: Layout,
+    planes: Planes,
+    group: usize,
+    row: usize,
+    lifetime: PhantomData<(&'a [u8], S)>,
+}
+
+impl<S: Simd> Cursor<'_, S> {
+    #[inline(always)]
+    fn address(self, plane: usize, line: usize, bytes: u32) -> *const u8 {
+        let element = line.wrapping_mul(ROWS).wrapping_add(self.row);
+        self.tile.wrapping_add(plane).wrapping_add(element.wrapping_mul(bytes as usize))
+    }
+
+    #[inline(always)]
+    fn load(self, plane: usize, line: usize, bytes: u32) -> [Words<S>; 2] {
+        let from = self.address(plane, line, bytes);
+        // SAFETY: see the type.
+        let [low, high] = unsafe {
+            match bytes {
+                1 => [S::load_u8(from); 2],
+                2 => [S::load_u16(from); 2],
+                4 => [S::load_u32(from); 2],
+                8 => S::load_u64(from),
+                _ => unreachable!("the type has no such plane"),
+            }
+        };
+        [Words(low), Words(high)]
+    }
+
+    #[inline(always)]
+    fn block(self) -> usize {
+        self.group / (self.layout.block_values as usize / GROUP)
+    }
+
+    /// The group's index in its block.
+    #[inline(always)]
+    pub fn index(self) -> u32 {
+        self.group as u32 % (self.layout.block_values / GROUP_VALUES)
+    }
+
+    #[inline(always)]
+    pub fn codes(self, line: usize) -> [Words<S>; 2] {
+        let lines = self.layout.code_lines as usize;
+        assert!(line < lines);
+        self.load(0, self.group.wrapping_mul(lines).wrapping_add(line), 8)
+    }
+
+    #[inline(always)]
+    pub fn extra(self) -> Words<S> {
+        self.load(self.planes.extra, self.group, self.layout.extra)[0]
+    }
+
+    #[inline(always)]
+    pub fn sub(self) -> Words<S> {
+        self.load(self.planes.sub, self.group, self.layout.sub)[0]
+    }
+
+    #[inline(always)]
+    pub fn block_extra(self) -> Words<S> {
+        self.load(self.planes.block_extra, self.block(), self.layout.block_extra)[0]
+    }
+
+    #[inline(always)]
+    pub fn scale_words(self) -> [Words<S>; 2] {
+        self.load(self.planes.scale, self.block(), self.layout.scale)
+    }
+
+    /// The block's `d`, where it stands alone.
+    #[inline(always)]
+    pub fn scale(self) -> Floats<S> {
+        assert!(self.layout.scale == 2);
+        // SAFETY: see the type.
+        Floats(unsafe { S::load_f16(self.address(self.planes.scale, self.block(), 2)) })
+    }
+}
+
+/// What multiplies every value of a matrix.
+pub(crate) fn factor(shape: Shape, matrix: &[u8]) -> f32 {
+    if shape.scaled { bytemuck::pod_read_unaligned(&matrix[factor_offset(shape) as usize..][..4]) } else { 1.0 }
+}
+
+/// Decodes the first `out.len()` values of a row of a repacked matrix, times the matrix's factor if it has one.
+pub fn decode_row(shape: Shape, matrix: &[u8], row: u32, out: &mut [f32]) {
+    let (tile, row) = (Tile::new(shape, matrix, row as usize / ROWS), row as usize % ROWS);
+    let (set, factor) = (Supported::best(), factor(shape, matrix));
+    let mut lines = [Line::ZERO; GROUP];
+    for (group, out) in out.chunks_mut(GROUP).enumerate() {
+        tile.expand(set, group, &mut lines);
+        out.iter_mut().zip(&lines).for_each(|(out, line)| *out = factor * line.0[row]);
+    }
+}
