@@ -1,6 +1,14 @@
 //! Compiles a GGUF model into a verified plan.
 
+mod arch;
 mod error;
+pub mod gguf;
+mod graph;
+pub mod layout;
+pub mod model;
+pub mod pack;
+mod staged;
+mod tokenizer;
 
 pub use error::{Error, Result};
 mod assembler;

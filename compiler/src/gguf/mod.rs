@@ -1,0 +1,133 @@
+//! Reads a GGUF model's keys and tensor tables, over all its shards. Tensor data is read only by the packer.
+
+mod header;
+mod headers_file;
+mod metadata;
+mod shards;
+
+pub use headers_file::save_headers;
+pub(crate) use metadata::Item;
+pub(crate) use shards::Shard;
+pub use shards::first_shard;
+
+use crate::{Error, Result};
+use header::Header;
+use metadata::Metadata;
+use std::collections::BTreeMap;
+use std::fmt::Display;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use strata_plan::WeightType;
+
+/// Far above any model; it keeps sums of sizes from overflowing.
+const MAX_MODEL_BYTES: u64 = 4 << 40;
+
+pub(crate) struct Gguf {
+    /// The file that has the keys.
+    pub path: PathBuf,
+    pub stem: String,
+    pub architecture: String,
+    /// False for a headers file.
+    pub has_weights: bool,
+    pub tensors: BTreeMap<String, Arc<Tensor>>,
+    metadata: Metadata,
+}
+
+#[derive(Debug)]
+pub(crate) struct Tensor {
+    pub name: String,
+    /// Fastest first.
+    pub dimensions: Vec<u64>,
+    pub format: WeightType,
+    pub shard: Arc<Shard>,
+    pub offset: u64,
+    pub bytes: u64,
+}
+
+impl Tensor {
+    pub fn read_at(&self, offset: u64, into: &mut [u8]) -> Result<()> {
+        self.shard.read_at(self.offset + offset, into)
+    }
+
+    pub fn error(&self, cause: impl Display) -> Error {
+        Error::file(&self.shard.path, format!("tensor {} {cause}", self.name))
+    }
+}
+
+/// Whether `path` holds a draft block and no model. A file that cannot be read does not.
+pub fn is_draft(path: &Path) -> bool {
+    Gguf::open(path).is_ok_and(|file| file.is_draft())
+}
+
+/// The shards in order, and whether their data is there too.
+fn read_headers(path: &Path) -> Result<(Vec<(Shard, Header)>, bool)> {
+    let (shards, has_weights) = match headers_file::read(path)? {
+        Some(shards) => (shards, false),
+        None => (shards::read_all(path)?, true),
+    };
+    shards::check_belonging(&shards)?;
+    Ok((shards, has_weights))
+}
+
+impl Gguf {
+    pub fn open(given: &Path) -> Result<Self> {
+        let (shards, has_weights) = read_headers(given)?;
+        let path = if has_weights { shards[0].0.path.clone() } else { given.to_owned() };
+        let stem = shards::stem(&shards[0].0.path);
+        let total = shards.iter().fold(0u64, |total, (shard, _)| total.saturating_add(shard.bytes));
+        if total > MAX_MODEL_BYTES {
+            return Err(Error::file(path, format!("the model has {total} bytes, and the limit is {MAX_MODEL_BYTES}")));
+        }
+
+        let mut tensors = BTreeMap::new();
+        let mut keys = None;
+        for (shard, header) in shards {
+            let shard = Arc::new(shard);
+            keys.get_or_insert(header.metadata);
+            for header::Entry { name, dimensions, format, offset, bytes } in header.entries {
+                let tensor = Tensor { name: name.clone(), dimensions, format, shard: shard.clone(), offset, bytes };
+                if let Some(twin) = tensors.insert(name, Arc::new(tensor)) {
+                    let cause = format!("tensor {} appears twice, first in {}", twin.name, twin.shard.path.display());
+                    return Err(Error::file(&shard.path, cause));
+                }
+            }
+        }
+        let metadata = keys.expect("there is at least one shard");
+        let mut file = Self { path, stem, architecture: String::new(), has_weights, tensors, metadata };
+        file.architecture = file.required("general.architecture")?;
+        Ok(file)
+    }
+
+    pub fn has_layer(&self, layer: u32) -> bool {
+        let prefix = format!("blk.{layer}.");
+        self.tensors.range(prefix.clone()..).next().is_some_and(|(name, _)| name.starts_with(&prefix))
+    }
+
+    pub fn is_draft(&self) -> bool {
+        !self.has_layer(0) && self.tensors.keys().any(|name| name.contains(".nextn."))
+    }
+
+    pub fn error(&self, cause: impl Display) -> Error {
+        Error::file(&self.path, cause)
+    }
+
+    pub fn get<T: Item>(&self, key: &str) -> Result<Option<T>> {
+        self.metadata.get(key).map_err(|cause| self.error(cause))
+    }
+
+    pub fn required<T: Item>(&self, key: &str) -> Result<T> {
+        self.get(key)?.ok_or_else(|| self.missing(key))
+    }
+
+    pub fn list<T: Item>(&self, key: &str) -> Result<Option<Vec<T>>> {
+        self.metadata.list(key).map_err(|cause| self.error(cause))
+    }
+
+    pub fn array_length(&self, key: &str) -> Option<usize> {
+        self.metadata.array_length(key)
+    }
+
+    pub fn missing(&self, key: &str) -> Error {
+        self.error(format!("key {key} is missing"))
+    }
+}
