@@ -1,1 +1,3 @@
-//! End-to-end tests and the GPU emulator.
+//! What the end-to-end tests share. None of it ships.
+
+pub mod emulator;

@@ -1,0 +1,86 @@
+// kernels/cuda/primitives.cuh in plain C++; that file says what each primitive does.
+// It includes no standard header, since those would take longer to compile than most kernels.
+#pragma once
+#include "machine.h"
+
+#define DEVICE inline
+#define DEVICE_TABLE const
+#define UNROLL
+#define NO_UNROLL
+#define KERNEL(name, threads, blocks_per_multiprocessor)                                       \
+    extern "C" __attribute__((visibility("default"))) const u32 emulator_most_threads = threads; \
+    extern "C" __attribute__((visibility("default"))) void name(const Parameters& parameters)
+
+DEVICE u32 thread_index() { return emulator::running.thread; }
+DEVICE u32 block_x() { return emulator::running.block[0]; }
+DEVICE u32 block_y() { return emulator::running.block[1]; }
+DEVICE u32 block_z() { return emulator::running.block[2]; }
+DEVICE u32 blocks_x() { return emulator::running.grid[0]; }
+DEVICE u32 blocks_y() { return emulator::running.grid[1]; }
+DEVICE u32 blocks_z() { return emulator::running.grid[2]; }
+DEVICE u8* shared_memory() { return emulator::running.shared; }
+
+DEVICE void sync_block(EMULATOR_CALLER) { emulator::sync_block(site); }
+DEVICE void sync_warp(EMULATOR_CALLER) { emulator::sync_warp(site); }
+DEVICE u32 shuffle(u32 value, u32 lane, EMULATOR_CALLER) { return emulator::shuffle(value, lane, site); }
+DEVICE u32 shuffle_xor(u32 value, u32 mask, EMULATOR_CALLER) {
+    return emulator::shuffle(value, emulator::running.thread ^ mask, site);
+}
+DEVICE u32 ballot(bool condition, EMULATOR_CALLER) { return emulator::ballot(condition, site); }
+DEVICE u32 warp_max_unsigned(u32 value, EMULATOR_CALLER) { return emulator::warp_max(value, site); }
+DEVICE u32 warp_sum_unsigned(u32 value, EMULATOR_CALLER) { return emulator::warp_sum(value, site); }
+
+// Threads take turns only at barriers and collectives, so these need no lock.
+DEVICE u32 shared_atomic_add(u32* address, u32 value) { return (*address += value) - value; }
+DEVICE u32 atomic_exchange_if_zero(u32* address, u32 value) {
+    const u32 before = *address;
+    if (before == 0) *address = value;
+    return before;
+}
+
+DEVICE u32 count_ones(u32 value) { return __builtin_popcount(value); }
+DEVICE u32 leading_zeros(u32 value) { return value ? __builtin_clz(value) : 32; }
+using emulator::permute_bytes;
+DEVICE u32 mask_and_fill(u32 value, u32 mask, u32 fill) { return (value & mask) | fill; }
+
+DEVICE float as_float(u32 bits) { return __builtin_bit_cast(float, bits); }
+DEVICE u32 as_bits(float value) { return __builtin_bit_cast(u32, value); }
+DEVICE float exponential(float value) { return __builtin_expf(value); }
+DEVICE float logarithm(float value) { return __builtin_logf(value); }
+DEVICE float log_one_plus(float value) { return __builtin_log1pf(value); }
+DEVICE float square_root(float value) { return __builtin_sqrtf(value); }
+DEVICE float inverse_root(float value) { return 1 / __builtin_sqrtf(value); }
+DEVICE float divide_roughly(float a, float b) { return a / b; }
+DEVICE float maximum(float a, float b) { return a > b || b != b ? a : b; }
+DEVICE float magnitude(float value) { return __builtin_fabsf(value); }
+using emulator::round_to_int;
+DEVICE double round_to_whole(double value) { return __builtin_rint(value); }
+using emulator::sine_cosine;
+
+using emulator::make_pair;
+DEVICE float low_of(u32 pair) { return emulator::widen(pair & 0xffff); }
+DEVICE float high_of(u32 pair) { return emulator::widen(pair >> 16); }
+using emulator::pair_add;
+using emulator::pair_multiply;
+using emulator::pair_multiply_add;
+
+DEVICE void multiply_accumulate(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1, EMULATOR_CALLER) {
+    emulator::multiply_accumulate(c, a, b0, b1, site);
+}
+
+template <int COUNT> DEVICE void load_weight_words(u32 (&words)[COUNT], const void* address) {
+    static_assert(COUNT == 1 || COUNT == 2 || COUNT == 4);
+    if ((u64)address % sizeof words) emulator::fail("MISALIGNED_ADDRESS", "%d words are loaded from %p", COUNT, address);
+    __builtin_memcpy(words, address, sizeof words);
+}
+DEVICE u32 load_weight_u16(const void* address) { return *(const u16*)address; }
+
+DEVICE void start_copy(void* destination, const void* source, const void*) {
+    (HAS_ASYNC_COPY ? emulator::start_copy : emulator::copy_now)(destination, source);
+}
+using emulator::close_copy_batch;
+template <int PENDING> DEVICE void wait_for_copies() { emulator::wait_for_copies(PENDING); }
+
+DEVICE void prefetch_to_l2(const void* address, u32 bytes) { emulator::prefetch(address, bytes); }
+DEVICE void let_later_kernels_start() {}
+DEVICE void wait_for_earlier_kernels() { emulator::running.waited_for_earlier_kernels = true; }

@@ -1,0 +1,12 @@
+//! A GPU for machines that have none. The real kernel sources are compiled for the host against
+//! `tests/emulator/primitives.cuh`, and the real executor drives them through [`EmulatedDriver`].
+
+mod assembler;
+mod driver;
+mod machine;
+mod options;
+mod streams;
+
+pub use assembler::HostAssembler;
+pub use driver::EmulatedDriver;
+pub use options::{Options, emulated_gpu};
