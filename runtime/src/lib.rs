@@ -1,11 +1,83 @@
 //! Runs a plan. It knows no model: only buffers, their roles, and steps.
+//!
+//! This crate's Rust interface is internal to the workspace and unstable.
 
+mod bench;
+mod check;
+mod cli;
 pub mod driver;
+mod error;
+mod executor;
+mod files;
+mod gpus;
+mod host;
+mod machine;
+mod memory;
+mod npy;
+mod score;
+mod session;
+mod start;
+mod stream;
+mod weights;
 
+use clap::{CommandFactory, Parser};
+use cli::Cli;
+use driver::OpenDriver;
+use error::{Error, Result};
+use start::Start;
+use std::ffi::OsString;
+use std::fmt::Display;
+use std::io::Write;
 use std::process::ExitCode;
+use std::sync::Arc;
+use std::time::Instant;
+use strata_generate::Sampling;
 
-/// The whole of `strata-run`, on the driver that `open_driver` gives.
-pub fn main_with(_open_driver: driver::OpenDriver) -> ExitCode {
-    eprintln!("error: this build cannot run plans yet");
-    ExitCode::from(2)
+/// The whole of `strata-run`, on the driver that `open_driver` gives. The first argument is the program's name.
+pub fn main_with(arguments: impl IntoIterator<Item = OsString>, open_driver: OpenDriver) -> ExitCode {
+    let started = Instant::now();
+    match run(&Cli::parse_from(arguments), open_driver, started) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            log(format_args!("error: {error}"));
+            ExitCode::from(error.exit_code())
+        }
+    }
+}
+
+fn run(cli: &Cli, open_driver: OpenDriver, started: Instant) -> Result<()> {
+    let Some(path) = &cli.plan else { return cli.completions.map_or(Ok(()), print_completions) };
+    let plan = Arc::new(files::read_plan(path)?);
+    let start = Start { plan: plan.clone(), path, options: &cli.machine, open_driver, started };
+    let (scoring, measuring) = (&cli.scoring, &cli.measuring);
+    if let Some((tokens, logits)) = scoring.score.as_ref().zip(scoring.logits.as_ref()) {
+        score::Job::new(&plan, tokens, logits, scoring.step, scoring.every)?.run(&mut start.session()?)
+    } else if measuring.self_test {
+        check::self_test(&mut start.executor()?, start.cpu(), measuring.tokens, &measuring.depths)
+    } else if measuring.bench {
+        let options = bench::Options::new(&plan, &measuring.depths, measuring.window, measuring.json)?;
+        if measuring.profile {
+            bench::profile(&mut start.session()?, &options)
+        } else {
+            bench::bench(&mut start.session()?, &options, Sampling::recommended(&plan.text.sampling), started)
+        }
+    } else {
+        Err(Error::Usage("choose --score, --bench or --self-test".into()))
+    }
+}
+
+fn print_completions(shell: clap_complete::Shell) -> Result<()> {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "strata-run", &mut script);
+    say(String::from_utf8_lossy(&script).trim_end())
+}
+
+/// A line of results. Unlike `println!`, it does not panic when the reader has gone.
+fn say(line: impl Display) -> Result<()> {
+    writeln!(std::io::stdout(), "{line}").map_err(|error| Error::file("standard output", error))
+}
+
+fn log(line: impl Display) {
+    // With nowhere to report to, the exit code still tells.
+    let _ = writeln!(std::io::stderr(), "{line}");
 }

@@ -1,3 +1,3 @@
 fn main() -> std::process::ExitCode {
-    strata_run::main_with(strata_run::driver::open_cuda)
+    strata_run::main_with(std::env::args_os(), strata_run::driver::open_cuda)
 }

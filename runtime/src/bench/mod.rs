@@ -1,0 +1,188 @@
+//! `--bench`: speeds by the protocol of `tools/peer.py`.
+
+mod profile;
+mod table;
+
+pub use profile::profile;
+
+use crate::error::{Error, Result};
+use crate::session::Session;
+use crate::{say, stream};
+use serde::Serialize;
+use std::time::Instant;
+use strata_generate::{Model, Sampler, Sampling};
+use strata_plan::Plan;
+
+const DEFAULT_DEPTH: u32 = 8192;
+/// Steps to warm up with, and steps to time.
+const DECODE_STEPS: (u32, u32) = (128, 256);
+/// Windows and drafts get fewer, so that they fit between the deepest published depth and the end of its context.
+const EXTRA_STEPS: (u32, u32) = (16, 96);
+
+#[derive(Clone, Debug)]
+pub struct Options {
+    depths: Vec<u32>,
+    window: Option<u32>,
+    json: bool,
+}
+
+impl Options {
+    pub fn new(plan: &Plan, depths: &[u32], window: Option<u32>, json: bool) -> Result<Self> {
+        let after = DECODE_STEPS.0 + DECODE_STEPS.1 + window.map_or(0, |window| EXTRA_STEPS.0 + EXTRA_STEPS.1 + window);
+        let context = plan.model.context;
+        let mut depths = depths.to_vec();
+        if depths.is_empty() {
+            depths.push(DEFAULT_DEPTH.min(context.saturating_sub(after)).max(1));
+        }
+        depths.sort_unstable();
+        depths.dedup();
+        let deepest = depths[depths.len() - 1];
+        let needed = u64::from(deepest) + u64::from(after);
+        if needed > u64::from(context) {
+            return Err(Error::Machine(format!(
+                "a benchmark at depth {deepest} needs a context of {needed}, and the plan's is {context}; \
+                 choose smaller --depths, or build a plan with `--ctx {needed}`"
+            )));
+        }
+        Ok(Self { depths, window, json })
+    }
+}
+
+#[derive(Serialize)]
+struct Line {
+    depth: u32,
+    prefill: u64,
+    vram_mib: Option<u64>,
+    decode: f64,
+    start_s: f64,
+    #[serde(flatten)]
+    window: Option<WindowCost>,
+    #[serde(flatten)]
+    draft: Option<DraftCost>,
+}
+
+/// Ratios are to the time of a decode step.
+#[derive(Serialize)]
+struct WindowCost {
+    window: u32,
+    window_ms: f64,
+    window_ratio: f64,
+}
+
+#[derive(Serialize)]
+struct DraftCost {
+    draft_ms: f64,
+    draft_ratio: f64,
+}
+
+impl std::fmt::Display for Line {
+    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
+        let Self { depth, prefill, decode, start_s, .. } = self;
+        write!(out, "depth {depth}: prefill {prefill} tokens/s, decode {decode} tokens/s, start {start_s} s")?;
+        if let Some(mebibytes) = self.vram_mib {
+            write!(out, ", VRAM {mebibytes} MiB")?;
+        }
+        if let Some(WindowCost { window, window_ms, window_ratio }) = self.window {
+            write!(out, ", window of {window} {window_ms} ms ({window_ratio} steps)")?;
+        }
+        if let Some(DraftCost { draft_ms, draft_ratio }) = self.draft {
+            write!(out, ", draft token {draft_ms} ms ({draft_ratio} steps)")?;
+        }
+        Ok(())
+    }
+}
+
+fn rounded(value: f64, decimals: i32) -> f64 {
+    (value * 10f64.powi(decimals)).round() / 10f64.powi(decimals)
+}
+
+fn next_tokens(session: &Session, count: u32) -> Vec<u32> {
+    stream::tokens(session.position()..session.position() + count, session.capacities().vocabulary)
+}
+
+/// Reads the stream up to `depth`, with logits for the last token of each chunk. Gives the seconds that took.
+fn read_prompt(session: &mut Session, depth: u32) -> Result<f64> {
+    let mut seconds = 0.0;
+    while let count @ 1.. = session.capacities().chunk.min(depth.saturating_sub(session.position())) {
+        let tokens = next_tokens(session, count);
+        let start = Instant::now();
+        session.chunk(&tokens)?;
+        session.head(count - 1, 1, 1)?;
+        seconds += start.elapsed().as_secs_f64();
+    }
+    Ok(seconds)
+}
+
+fn mean_seconds((warm_up, timed): (u32, u32), mut step: impl FnMut(u32) -> Result<()>) -> Result<f64> {
+    (0..warm_up).try_for_each(&mut step)?;
+    let start = Instant::now();
+    (warm_up..warm_up + timed).try_for_each(step)?;
+    Ok(start.elapsed().as_secs_f64() / f64::from(timed))
+}
+
+/// Runs a window of the stream, samples from every row, and keeps the first token.
+fn decode(session: &mut Session, sampler: &mut Sampler, tokens: u32) -> Result<()> {
+    let position = session.position();
+    session.window(&next_tokens(session, tokens))?;
+    for row in 0..tokens {
+        sampler.sample(session, row, position + row + 1)?;
+    }
+    session.keep(1);
+    Ok(())
+}
+
+/// `started` is when the process began.
+pub fn bench(session: &mut Session, options: &Options, sampling: Sampling, started: Instant) -> Result<()> {
+    let sampler = &mut Sampler::new(sampling);
+    decode(session, sampler, 1)?;
+    let start_s = rounded(started.elapsed().as_secs_f64(), 1);
+    read_prompt(session, 1 + session.capacities().chunk.min(options.depths[0] / 2))?;
+    session.reset()?;
+
+    let (mut prompt_tokens, mut prompt_seconds) = (0, 0.0);
+    for &depth in &options.depths {
+        if session.position() > depth {
+            // The steps at the depth before have passed this one.
+            session.reset()?;
+            (prompt_tokens, prompt_seconds) = (0, 0.0);
+        }
+        prompt_tokens += depth - session.position();
+        prompt_seconds += read_prompt(session, depth)?;
+        let step = mean_seconds(DECODE_STEPS, |_| decode(session, sampler, 1))?;
+        let cost = |seconds: f64| (rounded(1e3 * seconds, 3), rounded(seconds / step, 3));
+        let mut line = Line {
+            depth,
+            prefill: (f64::from(prompt_tokens) / prompt_seconds).round() as u64,
+            vram_mib: used_vram(session).map(|bytes| bytes >> 20),
+            decode: rounded(1.0 / step, 1),
+            start_s,
+            window: None,
+            draft: None,
+        };
+        if session.capacities().drafts && session.position() + 2 <= session.capacities().context {
+            let guesses = stream::tokens(0..EXTRA_STEPS.0 + EXTRA_STEPS.1, session.capacities().vocabulary);
+            let draft = |index: u32| Ok(session.draft(guesses[index as usize], index % 2)?);
+            let (draft_ms, draft_ratio) = cost(mean_seconds(EXTRA_STEPS, draft)?);
+            line.draft = Some(DraftCost { draft_ms, draft_ratio });
+        }
+        if let Some(window) = options.window {
+            let (window_ms, window_ratio) = cost(mean_seconds(EXTRA_STEPS, |_| decode(session, sampler, window))?);
+            line.window = Some(WindowCost { window, window_ms, window_ratio });
+        }
+        print(&line, options.json)?;
+    }
+    Ok(())
+}
+
+fn used_vram(session: &Session) -> Option<u64> {
+    let cards = &session.executor.gpus.cards;
+    let first_on_its_card = |&device: &usize| cards[..device].iter().all(|card| card.ordinal != cards[device].ordinal);
+    (0..cards.len())
+        .filter(first_on_its_card)
+        .filter_map(|device| session.used_vram(device as u32))
+        .reduce(|a, b| a + b)
+}
+
+fn print(figures: &(impl Serialize + std::fmt::Display), json: bool) -> Result<()> {
+    if json { say(serde_json::to_string(figures).expect("plain records serialise")) } else { say(figures) }
+}

@@ -1,0 +1,258 @@
+//! Checks the plan's own code on this machine against the CPU's float code, one operation at a time.
+//!
+//! The reference gets the very inputs that the device had, so errors do not add up, and each names its own cause.
+
+mod compare;
+mod report;
+mod self_test;
+mod start;
+mod tour;
+
+pub use self_test::self_test;
+pub use start::{known_answers, rehearse};
+
+use crate::error::{Error, Result};
+use crate::executor::{Executor, Run, describe_operation, describe_run};
+use crate::host::{CpuOptions, Processor};
+use compare::{Coding, Sample, Verdict};
+use std::ops::Range;
+use strata_kernels::cpu::{self, InstructionSet};
+use strata_plan::abi::Control;
+use strata_plan::op::Op;
+use strata_plan::{Access, Action, BufferId, Mode, Plan, Precision, Role};
+use strata_system::Pages;
+
+#[derive(Clone, Copy, Debug)]
+struct Tolerance {
+    /// Relative RMS error of a row.
+    error: f64,
+    /// The share of a token's experts or blocks that near-ties may change.
+    choices: f64,
+}
+
+/// Activations of 16 bits give errors near 0.001, and those of 8 bits near 0.01. A wrong kernel gives 0.1 or more.
+const HALF_ACTIVATIONS: Tolerance = Tolerance { error: 0.02, choices: 0.02 };
+const BYTE_ACTIVATIONS: Tolerance = Tolerance { error: 0.06, choices: 0.25 };
+
+/// One operation in one run.
+struct Comparison {
+    run: Run,
+    operation: usize,
+    steps: Range<usize>,
+    kernels: Vec<u32>,
+    outputs: Vec<Output>,
+    /// Tokens left out because a near-tie gave them other experts or blocks than the reference chose.
+    tied: usize,
+}
+
+struct Output {
+    buffer: BufferId,
+    coding: Coding,
+    /// What the verdict's row 0 is in the buffer.
+    first_row: usize,
+    verdict: Verdict,
+    /// The reference's own first value that is not finite.
+    not_finite: Option<usize>,
+}
+
+impl Comparison {
+    fn failed(&self) -> bool {
+        self.outputs.iter().any(|output| output.verdict.failure.is_some())
+    }
+}
+
+/// The host's copies of one buffer that is not a weight.
+struct Copies {
+    /// Starts as the device's bytes before the operation, and the reference works on it.
+    reference: Pages,
+    before: Vec<u8>,
+    /// Empty until the device has written it.
+    found: Vec<u8>,
+}
+
+struct Checker {
+    reference: Processor,
+    tolerance: Tolerance,
+}
+
+impl Checker {
+    /// For runs of up to `tokens` that end by position `depth`.
+    fn new(plan: &Plan, mut options: CpuOptions, tokens: u32, depth: u32) -> Result<Self> {
+        let on_cpu = plan.target.devices.is_empty();
+        if on_cpu {
+            options.instructions = InstructionSet::Portable;
+        }
+        let workspaces = plan.programs.iter().flat_map(|program| {
+            program
+                .operations
+                .iter()
+                .map(|operation| cpu::workspace_bytes(&operation.op, program.capacity.min(tokens), depth))
+        });
+        Ok(Self {
+            reference: Processor::new(options, Precision::Float, workspaces.max().unwrap_or(0))?,
+            tolerance: if on_cpu && plan.target.precision == Precision::Fast {
+                BYTE_ACTIVATIONS
+            } else {
+                HALF_ACTIVATIONS
+            },
+        })
+    }
+
+    /// Carries out a run step by step. Compares each operation whose kernels `judge` wants, and gives it the result.
+    fn run(&mut self, executor: &mut Executor, run: Run, judge: &mut dyn Judge) -> Result<()> {
+        let plan = executor.plan.clone();
+        let all = &plan.programs[run.program].steps;
+        let mut next = 0;
+        while let Some(first) = all.get(next) {
+            let same = |operation| all.iter().rposition(|step| step.operation == Some(operation));
+            let steps = next..first.operation.and_then(same).unwrap_or(next) + 1;
+            let kernels: Vec<_> = all[steps.clone()].iter().filter_map(|step| kernel_of(&step.action)).collect();
+            next = steps.end;
+            match first.operation {
+                Some(operation) if judge.wants(&kernels) => {
+                    let operation = operation as usize;
+                    let mut comparison = Comparison { run, operation, steps, kernels, outputs: Vec::new(), tied: 0 };
+                    self.compare(&plan, executor, &mut comparison)?;
+                    judge.hear(&plan, comparison)?;
+                }
+                _ => steps.into_iter().try_for_each(|step| executor.run_step(run, step))?,
+            }
+        }
+        Ok(())
+    }
+
+    fn compare(&mut self, plan: &Plan, executor: &mut Executor, comparison: &mut Comparison) -> Result<()> {
+        let (run, control) = (comparison.run, comparison.run.control);
+        let program = &plan.programs[run.program];
+        let operation = &program.operations[comparison.operation];
+        let in_reference = |cause: &dyn std::fmt::Display| {
+            let (operation, run) = (describe_operation(operation), describe_run(plan, run));
+            Error::Fault(format!("{cause}, in the CPU's reference for {operation} of {run}"))
+        };
+        let accesses = strata_kernels::accesses(&operation.op);
+        if let Some(access) = accesses.iter().find(|access| !is_sound(plan, access, control)) {
+            return Err(in_reference(&format_args!("buffer {} does not suit the operation", access.buffer.0)));
+        }
+        let fetch = |access| fetch(plan, executor, &operation.op, access, control);
+        let mut copies = accesses.iter().map(fetch).collect::<Result<Vec<_>>>()?;
+
+        for step in comparison.steps.clone() {
+            executor.run_step(run, step)?;
+            // An output that no later operation reads may lend its bytes to this one's later steps.
+            for (access, copies) in accesses.iter().zip(&mut copies).filter(|(access, _)| access.mode != Mode::Read) {
+                let touches = |step: &usize| program.steps[*step].accesses.iter().any(|a| a.buffer == access.buffer);
+                if let Some(copies) = copies.as_mut().filter(|_| comparison.steps.clone().rfind(touches) == Some(step))
+                {
+                    copies.found.resize(copies.reference.len(), 0);
+                    executor.memory.read(executor.memory.buffer(access.buffer), &mut copies.found)?;
+                }
+            }
+        }
+
+        let addresses = accesses.iter().zip(&mut copies).map(|(access, copies)| match copies {
+            Some(copies) => copies.reference.as_mut_ptr(),
+            None => executor.memory.weight_in_file(plan, access.buffer).unwrap_or_default().as_ptr().cast_mut(),
+        });
+        // SAFETY: each access has a private copy of its extent, or is a read within a weight.
+        unsafe { self.reference.run(plan, &operation.op, program.kind, control, &accesses, addresses) }
+            .map_err(|error| in_reference(&error))?;
+
+        let written = accesses.iter().zip(&copies).filter_map(|(access, copies)| {
+            Some((
+                access,
+                Coding::of(&operation.op, access),
+                copies.as_ref().filter(|copies| !copies.found.is_empty())?,
+            ))
+        });
+        let mut written: Vec<_> = written.collect();
+        written.sort_by_key(|(_, coding, _)| *coding != Coding::Choices);
+        let mut tied = Vec::new();
+        for (access, coding, copies) in written {
+            let output = self.judge_output(plan, access, coding, copies, control, &mut tied);
+            if output.verdict.failure.is_some() && coding != Coding::Choices {
+                // Later operations then get sound inputs, and one run finds every faulty kernel.
+                executor.memory.write(executor.memory.buffer(access.buffer), 0, &copies.reference[..])?;
+            }
+            comparison.outputs.push(output);
+        }
+        comparison.tied = tied.len();
+        Ok(())
+    }
+
+    fn judge_output(
+        &self,
+        plan: &Plan,
+        access: &Access,
+        coding: Coding,
+        copies: &Copies,
+        control: Control,
+        tied: &mut Vec<usize>,
+    ) -> Output {
+        let (per_token, length) = (access.extent.per_token > 0, copies.found.len());
+        let (first_row, row_bytes) = match plan.buffers[access.buffer.index()].role {
+            Role::PerPosition { bytes, span } => {
+                let settled = ((control.position / span) as usize).min(length / bytes as usize);
+                let earlier = ..settled * bytes as usize;
+                (if copies.found[earlier] == copies.reference[earlier] { settled } else { 0 }, bytes as usize)
+            }
+            _ if per_token => (0, access.extent.per_token as usize),
+            _ => (0, length),
+        };
+        let start = first_row * row_bytes;
+        let sample = Sample {
+            coding,
+            rows: (length - start) / row_bytes,
+            found: &copies.found[start..],
+            expected: &copies.reference[start..],
+            before: &copies.before,
+        };
+        let verdict = if coding == Coding::Choices {
+            let (verdict, rows) = sample.compare_choices(self.tolerance.choices);
+            *tied = rows;
+            verdict
+        } else {
+            sample.compare_values(self.tolerance.error, if per_token { tied } else { &[] })
+        };
+        Output { buffer: access.buffer, coding, first_row, verdict, not_finite: sample.first_not_finite() }
+    }
+}
+
+/// Chooses the operations to compare, and draws the consequences.
+trait Judge {
+    /// An operation that runs on the CPU has no kernels.
+    fn wants(&self, kernels: &[u32]) -> bool;
+    fn hear(&mut self, plan: &Plan, comparison: Comparison) -> Result<()>;
+}
+
+fn kernel_of(action: &Action) -> Option<u32> {
+    if let Action::Launch(launch) = action { Some(launch.kernel) } else { None }
+}
+
+/// The verifier checks steps, and knows nothing of what the operations that they stand for would touch.
+fn is_sound(plan: &Plan, access: &Access, control: Control) -> bool {
+    plan.buffers.get(access.buffer.index()).is_some_and(|buffer| {
+        let writes_weight = matches!(buffer.role, Role::Weight(_)) && access.mode != Mode::Read;
+        !writes_weight && access.extent.span > 0 && access.extent.at(control.position, control.tokens) <= buffer.bytes
+    })
+}
+
+/// `None` for a weight, of which the reference reads only what it needs, from the file.
+fn fetch(plan: &Plan, executor: &Executor, op: &Op, access: &Access, control: Control) -> Result<Option<Copies>> {
+    if executor.memory.weight_in_file(plan, access.buffer).is_some() {
+        return Ok(None);
+    }
+    let bytes = access.extent.at(control.position, control.tokens) as usize;
+    let mut reference = Pages::zeroed(bytes)
+        .map_err(|error| Error::Machine(format!("cannot allocate {bytes} bytes to check an operation: {error}")))?;
+    let used = match op {
+        // It declares a whole chunk's rows, which may be hundreds of megabytes.
+        Op::Pick(pick) if pick.input == access.buffer => {
+            let rows = control.first_row + (control.tokens - 1) * control.row_stride + 1;
+            bytes.min(bytes / pick.rows.max(1) as usize * rows as usize)
+        }
+        _ => bytes,
+    };
+    executor.memory.read(executor.memory.buffer(access.buffer), &mut reference[..used])?;
+    let before = if Coding::of(op, access) == Coding::Sum { reference.to_vec() } else { Vec::new() };
+    Ok(Some(Copies { reference, before, found: Vec::new() }))
+}

@@ -1,0 +1,171 @@
+//! The command line.
+
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use clap::{ArgGroup, Args, Parser, value_parser};
+use std::path::PathBuf;
+use std::sync::LazyLock;
+use std::time::Duration;
+use strata_kernels::cpu::InstructionSet;
+use strata_plan::abi::MAX_WINDOW;
+
+const EXAMPLES: &str = "\
+Examples:
+  strata-run plan.sp                                         chat in the terminal
+  strata-run plan.sp --prompt 'Why is the sky blue?'         answer one question
+  strata-run plan.sp --serve --port 8080                     serve the OpenAI and Anthropic APIs
+  strata-run plan.sp --score tokens.npy --logits out.npy     write logits for given tokens
+  strata-run plan.sp --bench --depths 8192,32768             measure prefill and decode
+  strata-run plan.sp --self-test                             check every operation on this machine
+
+Exit codes: 2 usage, 3 a bad or damaged file, 4 the wrong machine or too little memory, 5 a fault while running.";
+
+pub fn version() -> &'static str {
+    static VERSION: LazyLock<String> =
+        LazyLock::new(|| format!("{} (plan format {})", env!("CARGO_PKG_VERSION"), strata_plan::file::FORMAT_VERSION));
+    &VERSION
+}
+
+/// Runs a plan made by stratac. With no other option, it opens a chat in the terminal.
+#[derive(Debug, Parser)]
+#[command(name = "strata-run", version = version(), after_help = EXAMPLES, arg_required_else_help = true)]
+#[command(group(ArgGroup::new("mode")), group(ArgGroup::new("at_depths").args(["bench", "self_test"])))]
+pub struct Cli {
+    /// The plan, from `stratac build`
+    #[arg(value_name = "PLAN.sp", required_unless_present = "completions")]
+    pub plan: Option<PathBuf>,
+
+    /// Print a shell's completion script
+    #[arg(long, value_name = "SHELL", exclusive = true)]
+    pub completions: Option<clap_complete::Shell>,
+
+    #[command(flatten, next_help_heading = "Scoring")]
+    pub scoring: Scoring,
+
+    #[command(flatten, next_help_heading = "Measuring and testing")]
+    pub measuring: Measuring,
+
+    #[command(flatten, next_help_heading = "Machine")]
+    pub machine: Machine,
+}
+
+#[derive(Debug, Args)]
+pub struct Scoring {
+    /// Read these int32 token ids and write their logits
+    #[arg(long, value_name = "TOKENS.npy", group = "mode", requires = "logits")]
+    pub score: Option<PathBuf>,
+
+    /// Where the f32 logits go
+    #[arg(long, value_name = "OUT.npy", requires = "score")]
+    pub logits: Option<PathBuf>,
+
+    /// Tokens to read at a time: up to 8 as decode windows, more as prompt chunks [default and most: the plan's chunk]
+    #[arg(long, value_name = "N", requires = "score", value_parser = value_parser!(u32).range(1..))]
+    pub step: Option<u32>,
+
+    /// Keep the logits of positions N-1, 2N-1 and so on
+    #[arg(long, value_name = "N", requires = "score", default_value_t = 1, value_parser = value_parser!(u32).range(1..))]
+    pub every: u32,
+}
+
+#[derive(Debug, Args)]
+pub struct Measuring {
+    /// Measure prefill and decode, in tokens per second
+    #[arg(long, group = "mode")]
+    pub bench: bool,
+
+    /// Time each kernel instead, and give its share of the card's ceiling
+    #[arg(long, requires = "bench")]
+    pub profile: bool,
+
+    /// Also measure a decode window of this many tokens
+    #[arg(long, value_name = "N", requires = "bench", value_parser = value_parser!(u32).range(1..=i64::from(MAX_WINDOW)))]
+    pub window: Option<u32>,
+
+    /// Print a JSON object on each line
+    #[arg(long, requires = "bench")]
+    pub json: bool,
+
+    /// Compare every operation with the CPU's float code, and print a report for a bug tracker
+    #[arg(long, group = "mode")]
+    pub self_test: bool,
+
+    /// Tokens in each prompt chunk that the self-test compares
+    #[arg(long, value_name = "N", requires = "self_test", default_value_t = 75, value_parser = value_parser!(u32).range(1..))]
+    pub tokens: u32,
+
+    /// Positions to measure or test at [default: 8192 for --bench; where attention turns sparse for --self-test]
+    #[arg(long, value_name = "N,..", requires = "at_depths", value_delimiter = ',', value_parser = value_parser!(u32).range(1..))]
+    pub depths: Vec<u32>,
+}
+
+#[derive(Debug, Args)]
+pub struct Machine {
+    /// The card for each planned device, by index or UUID; 0,0 puts two on one card [default: the first that suit]
+    #[arg(long, value_name = "GPU,..", value_delimiter = ',')]
+    pub devices: Vec<String>,
+
+    /// CPU threads [default: one for each physical core]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=1024))]
+    pub threads: Option<u16>,
+
+    /// The CPU instructions to use [default: the best that this CPU has]
+    #[arg(long, value_parser = instruction_sets())]
+    pub isa: Option<InstructionSet>,
+
+    /// Give up on a GPU that takes longer than this over one chunk or window
+    #[arg(long, value_name = "SECONDS", default_value = "60", value_parser = seconds)]
+    pub deadline: Duration,
+
+    /// Run without graphs and wait for each step, so that a driver error or a hang names its own step
+    #[arg(long)]
+    pub step_by_step: bool,
+
+    /// Skip the known-answer tests and the rehearsal that a GPU plan starts with
+    #[arg(long)]
+    pub skip_checks: bool,
+}
+
+fn instruction_sets() -> impl TypedValueParser<Value = InstructionSet> {
+    PossibleValuesParser::new(InstructionSet::ALL.map(InstructionSet::name))
+        .try_map(|name| name.parse::<InstructionSet>())
+}
+
+fn seconds(text: &str) -> Result<Duration, &'static str> {
+    let duration = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    duration.filter(|duration| !duration.is_zero()).ok_or("expected a number of seconds above 0")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn parses(arguments: &str) -> bool {
+        Cli::try_parse_from(["strata-run"].into_iter().chain(arguments.split(' '))).is_ok()
+    }
+
+    #[test]
+    fn modes_exclude_each_other_and_own_their_options() {
+        for good in [
+            "p.sp",
+            "--completions bash",
+            "p.sp --score t.npy --logits o.npy --step 7 --every 16 --devices 0,0",
+            "p.sp --bench --profile --depths 8192,32768 --window 4 --json",
+            "p.sp --self-test --tokens 9 --depths 100 --isa portable --deadline 0.5",
+        ] {
+            assert!(parses(good), "{good}");
+        }
+        for bad in [
+            "--bench",
+            "p.sp --bench --self-test",
+            "p.sp --score t.npy",
+            "p.sp --score t.npy --logits o.npy --every 0",
+            "p.sp --profile",
+            "p.sp --depths 100",
+            "p.sp --bench --window 9",
+            "p.sp --deadline nan",
+            "p.sp --threads 0",
+        ] {
+            assert!(!parses(bad), "{bad}");
+        }
+    }
+}

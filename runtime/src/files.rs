@@ -1,0 +1,98 @@
+//! Opens a plan and the weight files that it names.
+
+use crate::error::{Error, Result};
+use std::fs::File;
+use std::path::{Path, PathBuf};
+use strata_plan::{Plan, Role, WeightFile};
+use strata_system::{Advice, Mapping};
+
+pub fn read_plan(path: &Path) -> Result<Plan> {
+    let (_, bytes) = map(path).map_err(|error| Error::file(path, format!("cannot read the plan: {error}")))?;
+    let plan = strata_plan::file::decode(&bytes).map_err(|error| Error::file(path, error))?;
+    strata_plan::verify(&plan).map_err(|error| {
+        Error::file(path, format!("the plan is not safe to run: {error}; build it again with `stratac build`"))
+    })?;
+    Ok(plan)
+}
+
+fn map(path: &Path) -> std::io::Result<(File, Mapping)> {
+    // Opening a pipe would block.
+    if !std::fs::metadata(path)?.is_file() {
+        return Err(std::io::Error::other("it is not a regular file"));
+    }
+    let file = File::open(path)?;
+    let mapping = Mapping::new(&file)?;
+    Ok((file, mapping))
+}
+
+/// A weight file of the size and identity that the plan expects.
+pub struct OpenFile {
+    pub path: PathBuf,
+    pub file: File,
+    pub mapping: Mapping,
+}
+
+pub fn open_weights(plan: &Plan, plan_path: &Path) -> Result<Vec<OpenFile>> {
+    let folder = plan_path.parent().unwrap_or(Path::new(""));
+    let files = plan.files.iter().map(|expected| open(expected, folder)).collect::<Result<Vec<_>>>()?;
+    for buffer in &plan.buffers {
+        if let Role::Weight(contents) = &buffer.role
+            && contents.hashes.is_empty()
+        {
+            let table = contents.offset as usize..(contents.offset + buffer.bytes) as usize;
+            files[contents.file as usize].mapping.advise(Advice::Random, table);
+        }
+    }
+    Ok(files)
+}
+
+fn open(expected: &WeightFile, folder: &Path) -> Result<OpenFile> {
+    let path = folder.join(&expected.path);
+    let refuse = |cause: String| {
+        Error::file(&path, format!("{cause}; restore the file that the plan was built with, or build the plan again"))
+    };
+    let (file, mapping) = map(&path).map_err(|error| refuse(format!("cannot read these weights: {error}")))?;
+    let bytes = mapping.len() as u64;
+    if bytes != expected.bytes {
+        let kind = if bytes < expected.bytes { "truncated, or another model's" } else { "another model's" };
+        return Err(refuse(format!("it has {bytes} bytes and the plan expects {}, so it is {kind}", expected.bytes)));
+    }
+    if mapping.get(..expected.identity_bytes as usize).is_none_or(|start| blake3::hash(start) != expected.identity) {
+        return Err(refuse(format!(
+            "the hash of its first {} bytes is not the plan's, so it is damaged or another model's",
+            expected.identity_bytes
+        )));
+    }
+    Ok(OpenFile { path, file, mapping })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_missing_short_long_or_foreign_file_is_named_with_its_cause() {
+        let folder = tempfile::tempdir().unwrap();
+        let expected = WeightFile {
+            path: "model.pack".into(),
+            bytes: 8,
+            identity: blake3::hash(b"head").into(),
+            identity_bytes: 4,
+        };
+        let refusal = || {
+            let error = open(&expected, folder.path()).err().expect("a refusal");
+            assert_eq!(error.exit_code(), 3);
+            assert!(error.to_string().contains("model.pack"), "{error}");
+            error.to_string()
+        };
+        assert!(refusal().contains("cannot read"));
+        for (bytes, cause) in
+            [("head", "4 bytes and the plan expects 8"), ("head56789", "9 bytes"), ("HEAD5678", "hash")]
+        {
+            std::fs::write(folder.path().join("model.pack"), bytes).unwrap();
+            assert!(refusal().contains(cause), "{}", refusal());
+        }
+        std::fs::write(folder.path().join("model.pack"), "head5678").unwrap();
+        assert_eq!(&*open(&expected, folder.path()).unwrap().mapping, b"head5678");
+    }
+}

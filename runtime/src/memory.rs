@@ -1,0 +1,197 @@
+//! The plan's arenas, allocated once, and copies between their buffers.
+
+use crate::driver::Transfer;
+use crate::error::{Error, Result, size};
+use crate::files::OpenFile;
+use crate::gpus::{Gpus, Lane};
+use crate::machine::rebuild_advice;
+use bytemuck::Pod;
+use strata_plan::{Arena, BufferId, Place, Plan, Role};
+use strata_system::Pages;
+
+#[derive(Clone, Copy, Debug)]
+enum Base {
+    Host { address: usize, writable: bool },
+    Pinned { host: usize, device: u64 },
+    Gpu { device: u32, address: u64 },
+}
+
+/// A run of bytes within one of [`Memory`]'s buffers.
+#[derive(Clone, Copy, Debug)]
+pub struct Region {
+    base: Base,
+    pub bytes: u64,
+}
+
+impl Region {
+    /// Panics if the part is not within the region. Callers hold verified plans, or test what comes from outside.
+    pub fn part(self, offset: u64, bytes: u64) -> Self {
+        assert!(offset <= self.bytes && bytes <= self.bytes - offset, "{bytes} bytes at {offset} of {}", self.bytes);
+        let base = match self.base {
+            Base::Host { address, writable } => Base::Host { address: address + offset as usize, writable },
+            Base::Pinned { host, device } => Base::Pinned { host: host + offset as usize, device: device + offset },
+            Base::Gpu { device, address } => Base::Gpu { device, address: address + offset },
+        };
+        Self { base, bytes }
+    }
+
+    pub fn host_address(self) -> Option<usize> {
+        match self.base {
+            Base::Host { address, .. } | Base::Pinned { host: address, .. } => Some(address),
+            Base::Gpu { .. } => None,
+        }
+    }
+
+    pub fn device_address(self) -> Option<u64> {
+        match self.base {
+            Base::Gpu { address, .. } | Base::Pinned { device: address, .. } => Some(address),
+            Base::Host { .. } => None,
+        }
+    }
+
+    /// The planned device whose own memory this is.
+    pub fn device(self) -> Option<u32> {
+        if let Base::Gpu { device, .. } = self.base { Some(device) } else { None }
+    }
+
+    pub fn is_writable(self) -> bool {
+        !matches!(self.base, Base::Host { writable: false, .. })
+    }
+
+    /// How a GPU copies this region to another. `None` if it can address neither.
+    pub fn transfer_to(self, to: Self) -> Option<Transfer> {
+        Some(match (self.base, to.base) {
+            (Base::Gpu { address: from, .. }, Base::Gpu { address: to, .. }) => Transfer::OnDevice { from, to },
+            (Base::Gpu { address: from, .. }, _) => Transfer::ToHost { from, to: to.host_address()? },
+            _ => Transfer::ToDevice { from: self.host_address()?, to: to.device_address()? },
+        })
+    }
+
+    fn of(bytes: *const [u8], writable: bool) -> Self {
+        Self { base: Base::Host { address: bytes.cast::<u8>() as usize, writable }, bytes: bytes.len() as u64 }
+    }
+}
+
+/// Every method expects the GPUs to be idle, and leaves them so.
+pub struct Memory {
+    buffers: Vec<Region>,
+    /// Stream 0 of each planned device.
+    lanes: Vec<Lane>,
+    pub files: Vec<OpenFile>,
+    _pages: Vec<Pages>,
+}
+
+impl Memory {
+    /// Every arena starts as zeros, except mapped files.
+    pub fn allocate(plan: &Plan, gpus: &Gpus, files: Vec<OpenFile>) -> Result<Self> {
+        let lanes = (0..gpus.cards.len() as u32).map(|device| gpus.lane(device, 0).clone()).collect();
+        let mut memory = Self { buffers: Vec::new(), lanes, files, _pages: Vec::new() };
+        let mut arenas = Vec::new();
+        for arena in &plan.arenas {
+            let region = memory.allocate_arena(arena).map_err(|cause| {
+                let (name, bytes, advice) = (&arena.name, size(arena.bytes), rebuild_advice(&plan.target, "auto"));
+                Error::Machine(format!(
+                    "cannot allocate {bytes} for the arena `{name}`: {cause}; free memory, or {advice}"
+                ))
+            })?;
+            if matches!(arena.place, Place::Pinned | Place::Gpu { .. }) {
+                memory.zero([region])?;
+            }
+            arenas.push(region);
+        }
+        memory.buffers = plan.buffers.iter().map(|b| arenas[b.arena as usize].part(b.offset, b.bytes)).collect();
+        Ok(memory)
+    }
+
+    fn allocate_arena(&mut self, arena: &Arena) -> Result<Region, Box<dyn std::error::Error>> {
+        // The driver refuses to allocate nothing.
+        let bytes = arena.bytes.max(1);
+        let base = match (arena.place, self.lanes.first()) {
+            (Place::Mapped { file }, _) => return Ok(Region::of(&*self.files[file as usize].mapping, false)),
+            (Place::Gpu { device }, _) => {
+                Base::Gpu { device, address: self.lanes[device as usize].enter()?.allocate(bytes)? }
+            }
+            (Place::Pinned, Some(lane)) => {
+                let pinned = lane.enter()?.allocate_pinned(bytes)?;
+                Base::Pinned { host: pinned.host, device: pinned.device }
+            }
+            (Place::Host | Place::Pinned, _) => {
+                let mut pages = Pages::zeroed(bytes as usize)?;
+                let address = pages.as_mut_ptr() as usize;
+                self._pages.push(pages);
+                Base::Host { address, writable: true }
+            }
+        };
+        Ok(Region { base, bytes: arena.bytes })
+    }
+
+    pub fn buffer(&self, buffer: BufferId) -> Region {
+        self.buffers[buffer.index()]
+    }
+
+    /// A weight's bytes in its file, wherever the plan keeps it.
+    pub fn weight_in_file(&self, plan: &Plan, buffer: BufferId) -> Option<&[u8]> {
+        let buffer = &plan.buffers[buffer.index()];
+        let Role::Weight(contents) = &buffer.role else { return None };
+        Some(&self.files[contents.file as usize].mapping[contents.offset as usize..][..buffer.bytes as usize])
+    }
+
+    /// Fills `out` from the start of the region.
+    pub fn read<T: Pod>(&self, region: Region, out: &mut [T]) -> Result<()> {
+        let out = Region::of(std::ptr::from_mut(bytemuck::cast_slice_mut::<T, u8>(out)), true);
+        self.copy([(region.part(0, out.bytes), out)])
+    }
+
+    /// Item `index` of a port that the host can address.
+    pub fn port<T: Pod>(&self, port: BufferId, index: u32) -> T {
+        let item = self.buffer(port).part(u64::from(index) * size_of::<T>() as u64, size_of::<T>() as u64);
+        let address = item.host_address().expect("the verifier keeps this port on the host");
+        // SAFETY: the item lies within a live arena, and any bytes are a valid `T`.
+        unsafe { (address as *const T).read_unaligned() }
+    }
+
+    /// Writes `values` from item `index` of the region on.
+    pub fn write<T: Pod>(&self, region: Region, index: u32, values: &[T]) -> Result<()> {
+        let values = Region::of(bytemuck::cast_slice::<T, u8>(values), false);
+        self.copy([(values, region.part(u64::from(index) * size_of::<T>() as u64, values.bytes))])
+    }
+
+    /// Copies the first region of each pair to the second.
+    pub fn copy(&self, pairs: impl IntoIterator<Item = (Region, Region)>) -> Result<()> {
+        let mut queued = false;
+        for (from, to) in pairs.into_iter().filter(|(from, _)| from.bytes > 0) {
+            assert!(from.bytes == to.bytes && to.is_writable(), "a copy from {from:?} to {to:?}");
+            if let (Some(source), Some(target)) = (from.host_address(), to.host_address()) {
+                // SAFETY: both regions are live, and nothing else is using them.
+                unsafe { std::ptr::copy(source as *const u8, target as *mut u8, from.bytes as usize) };
+            } else if let (Some(device), Some(transfer)) = (from.device().or(to.device()), from.transfer_to(to)) {
+                let lane = &self.lanes[device as usize];
+                // SAFETY: as above, and the copy ends before this function does.
+                unsafe { lane.enter()?.copy(lane.stream, transfer, from.bytes) }?;
+                queued = true;
+            }
+        }
+        if queued { self.finish() } else { Ok(()) }
+    }
+
+    pub fn zero(&self, regions: impl IntoIterator<Item = Region>) -> Result<()> {
+        for region in regions.into_iter().filter(|region| region.bytes > 0) {
+            assert!(region.is_writable(), "zeroing {region:?}");
+            match region.base {
+                Base::Gpu { device, address } => {
+                    let lane = &self.lanes[device as usize];
+                    lane.enter()?.zero(lane.stream, address, region.bytes)?;
+                }
+                // SAFETY: the region is live and writable, and nothing else is using it.
+                Base::Host { address, .. } | Base::Pinned { host: address, .. } => unsafe {
+                    (address as *mut u8).write_bytes(0, region.bytes as usize);
+                },
+            }
+        }
+        self.finish()
+    }
+
+    fn finish(&self) -> Result<()> {
+        self.lanes.iter().try_for_each(Lane::finish)
+    }
+}

@@ -1,0 +1,188 @@
+//! One conversation on a loaded plan. Resetting, saving and parking it need only the buffers' roles.
+
+use crate::error::{Error, Result};
+use crate::executor::Executor;
+use crate::memory::Region;
+use std::ops::Range;
+use strata_generate::{Capacities, Fault, Gauges, MemoryUse, Model};
+use strata_plan::abi::Shortlist;
+use strata_plan::{ProgramKind, Role};
+
+/// On a GPU, a chunk of a few tokens takes about as long as this many windows.
+const WINDOWS_PER_CHUNK: usize = 2;
+
+pub struct Session {
+    pub executor: Executor,
+    capacities: Capacities,
+    position: u32,
+    /// How far back [`Model::keep`] may go.
+    window_start: u32,
+}
+
+impl Session {
+    pub fn new(executor: Executor) -> Self {
+        let plan = &executor.plan;
+        let capacities = Capacities {
+            context: plan.model.context,
+            vocabulary: plan.model.vocabulary,
+            chunk: executor.capacity(ProgramKind::Chunk),
+            window: executor.capacity(ProgramKind::Window),
+            drafts: executor.capacity(ProgramKind::Draft) > 0,
+            state_bytes: executor.state().map(|region| region.bytes).sum(),
+            conversation_bytes: plan.buffers[plan.ports.conversations.index()].bytes,
+        };
+        Self { executor, capacities, position: 0, window_start: 0 }
+    }
+
+    /// Reads the tokens with the chunk program however few they are, so that [`Self::head`] may follow.
+    pub fn chunk(&mut self, tokens: &[u32]) -> Result<()> {
+        self.advance(ProgramKind::Chunk, tokens)?;
+        self.window_start = self.position;
+        Ok(())
+    }
+
+    /// Leaves logits and shortlists for `count` rows of the chunk that has just run.
+    pub fn head(&mut self, first_row: u32, row_stride: u32, count: u32) -> Result<()> {
+        let run = self.executor.set_rows(first_row, row_stride, count)?;
+        self.executor.run(run)
+    }
+
+    fn advance(&mut self, kind: ProgramKind, tokens: &[u32]) -> Result<()> {
+        let run = self.executor.set_tokens(kind, self.position, tokens)?;
+        self.executor.run(run)?;
+        self.window_start = self.position;
+        self.position += run.control.tokens;
+        Ok(())
+    }
+
+    fn records(&self, positions: Range<u32>) -> impl Iterator<Item = Region> {
+        self.executor.buffers().filter_map(move |(role, region)| {
+            let &Role::PerPosition { bytes, span } = role else { return None };
+            let offset = |position: u32| (u64::from(position / span) * u64::from(bytes)).min(region.bytes);
+            let start = offset(positions.start);
+            Some(region.part(start, offset(positions.end).saturating_sub(start)))
+        })
+    }
+
+    /// Pairs each region with its place in the conversations buffer, where they lie one after another from `offset`.
+    fn parked(&self, regions: impl Iterator<Item = Region>, mut offset: u64) -> Result<Vec<(Region, Region)>> {
+        let store = self.executor.memory.buffer(self.executor.plan.ports.conversations);
+        let place = |region: Region| {
+            let start = offset;
+            offset = offset.saturating_add(region.bytes);
+            if offset > store.bytes {
+                let limit = store.bytes;
+                return Err(Error::Fault(format!(
+                    "a saved conversation ends at byte {offset}, and its buffer has {limit}"
+                )));
+            }
+            Ok((region, store.part(start, region.bytes)))
+        };
+        regions.filter(|region| region.bytes > 0).map(place).collect()
+    }
+
+    fn save(&self, regions: impl Iterator<Item = Region>, offset: u64) -> Result<()> {
+        self.executor.memory.copy(self.parked(regions, offset)?)
+    }
+
+    fn restore(&self, regions: impl Iterator<Item = Region>, offset: u64) -> Result<()> {
+        self.executor.memory.copy(self.parked(regions, offset)?.into_iter().map(|(live, parked)| (parked, live)))
+    }
+
+    /// What all processes together hold on the card of a planned device.
+    pub fn used_vram(&self, device: u32) -> Option<u64> {
+        let gpus = &self.executor.gpus;
+        let card = gpus.cards.get(device as usize).filter(|card| !card.info.integrated)?;
+        Some(card.info.total_bytes.saturating_sub(gpus.free_bytes(device).ok()?))
+    }
+}
+
+impl Model for Session {
+    fn capacities(&self) -> Capacities {
+        self.capacities
+    }
+
+    fn position(&self) -> u32 {
+        self.position
+    }
+
+    fn reset(&mut self) -> Result<(), Fault> {
+        (self.position, self.window_start) = (0, 0);
+        Ok(self.executor.clear_state()?)
+    }
+
+    fn feed(&mut self, tokens: &[u32]) -> Result<(), Fault> {
+        let (chunk, window) = (self.capacities.chunk as usize, self.capacities.window as usize);
+        // A window also computes logits, which on a CPU is never worth it.
+        let most_by_windows = if self.executor.gpus.cards.is_empty() { 0 } else { WINDOWS_PER_CHUNK * window };
+        for piece in tokens.chunks(chunk.max(1)) {
+            if piece.len() > most_by_windows {
+                self.chunk(piece)?;
+            } else {
+                piece.chunks(window).try_for_each(|tokens| self.advance(ProgramKind::Window, tokens))?;
+            }
+        }
+        self.window_start = self.position;
+        Ok(())
+    }
+
+    fn window(&mut self, tokens: &[u32]) -> Result<(), Fault> {
+        Ok(self.advance(ProgramKind::Window, tokens)?)
+    }
+
+    fn keep(&mut self, count: u32) {
+        self.position = self.position.min(self.window_start.saturating_add(count));
+    }
+
+    fn shortlist(&self, row: u32) -> Shortlist {
+        self.executor.shortlist(row)
+    }
+
+    fn logits(&mut self, row: u32, out: &mut [f32]) -> Result<(), Fault> {
+        Ok(self.executor.logits(row, out)?)
+    }
+
+    fn draft(&mut self, token: u32, ahead: u32) -> Result<(), Fault> {
+        let run = self.executor.set_tokens(ProgramKind::Draft, self.position.saturating_add(ahead), &[token])?;
+        Ok(self.executor.run(run)?)
+    }
+
+    fn record_bytes(&self, positions: Range<u32>) -> u64 {
+        self.records(positions).map(|region| region.bytes).sum()
+    }
+
+    fn save_records(&mut self, positions: Range<u32>, offset: u64) -> Result<(), Fault> {
+        Ok(self.save(self.records(positions), offset)?)
+    }
+
+    fn load_records(&mut self, positions: Range<u32>, offset: u64) -> Result<(), Fault> {
+        Ok(self.restore(self.records(positions), offset)?)
+    }
+
+    fn save_state(&mut self, offset: u64) -> Result<(), Fault> {
+        Ok(self.save(self.executor.state(), offset)?)
+    }
+
+    fn resume(&mut self, tokens: &[u32], offset: u64) -> Result<(), Fault> {
+        let (count, context) = (tokens.len(), self.capacities.context);
+        if count > context as usize {
+            return Err(Fault(format!("a conversation of {count} tokens does not fit the context of {context}")));
+        }
+        let memory = &self.executor.memory;
+        memory.write(memory.buffer(self.executor.plan.ports.history), 0, tokens)?;
+        self.restore(self.executor.state(), offset)?;
+        (self.position, self.window_start) = (count as u32, count as u32);
+        Ok(())
+    }
+
+    fn gauges(&mut self) -> Gauges {
+        let plan = &self.executor.plan;
+        let host = MemoryUse { place: "host".into(), planned_bytes: plan.host_bytes(), used_bytes: None };
+        let devices = (0..plan.target.devices.len() as u32).map(|device| MemoryUse {
+            place: format!("gpu{device}"),
+            planned_bytes: plan.device_bytes(device),
+            used_bytes: self.used_vram(device),
+        });
+        Gauges { memory: devices.chain([host]).collect(), expert_hits: None }
+    }
+}

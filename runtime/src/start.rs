@@ -1,0 +1,95 @@
+//! From a verified plan to a session that is ready: the machine, the memory, the weights and the start-up checks.
+
+use crate::driver::OpenDriver;
+use crate::error::Result;
+use crate::executor::Executor;
+use crate::gpus::Gpus;
+use crate::host::{CpuOptions, Processor};
+use crate::memory::Memory;
+use crate::session::Session;
+use crate::{check, cli, files, log, machine, weights};
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Instant;
+use strata_kernels::cpu::InstructionSet;
+use strata_plan::Plan;
+
+pub struct Start<'a> {
+    pub plan: Arc<Plan>,
+    pub path: &'a Path,
+    pub options: &'a cli::Machine,
+    pub open_driver: OpenDriver,
+    /// When the process began.
+    pub started: Instant,
+}
+
+/// The time that each part of starting took.
+struct Laps {
+    last: Instant,
+    parts: Vec<String>,
+}
+
+impl Laps {
+    fn end(&mut self, part: &str) {
+        let start = std::mem::replace(&mut self.last, Instant::now());
+        self.parts.push(format!("{part} {:.2}", (self.last - start).as_secs_f64()));
+    }
+}
+
+impl Start<'_> {
+    pub fn cpu(&self) -> CpuOptions {
+        CpuOptions {
+            threads: self.options.threads.map_or_else(|| strata_system::physical_cores().len(), usize::from),
+            instructions: self.options.isa.unwrap_or_else(InstructionSet::best),
+        }
+    }
+
+    /// Loaded, but not yet checked.
+    pub fn executor(&self) -> Result<Executor> {
+        self.load(&mut Laps { last: self.started, parts: Vec::new() })
+    }
+
+    pub fn session(&self) -> Result<Session> {
+        let mut laps = Laps { last: self.started, parts: Vec::new() };
+        let mut executor = self.load(&mut laps)?;
+        if !executor.gpus.cards.is_empty() && !self.options.skip_checks {
+            check::known_answers(&mut executor, self.cpu())?;
+            laps.end("known answers");
+            check::rehearse(&mut executor)?;
+            laps.end("rehearsal");
+        }
+        let place = match executor.gpus.cards.as_slice() {
+            [] => format!("the CPU ({} threads, {})", self.cpu().threads, self.cpu().instructions),
+            cards => cards
+                .iter()
+                .map(|card| format!("GPU {} ({})", card.ordinal, card.info.name))
+                .collect::<Vec<_>>()
+                .join(" and "),
+        };
+        let (model, seconds) = (&self.plan.model, self.started.elapsed().as_secs_f64());
+        let parts = laps.parts.join(", ");
+        log(format_args!(
+            "{} is ready on {place}, with a context of {}, in {seconds:.2} s ({parts})",
+            model.name, model.context
+        ));
+        Ok(Session::new(executor))
+    }
+
+    fn load(&self, laps: &mut Laps) -> Result<Executor> {
+        let (plan, options, cpu) = (&self.plan, self.options, self.cpu());
+        let files = files::open_weights(plan, self.path)?;
+        laps.end("plan");
+        let gpus = Gpus::open(plan, self.open_driver, &options.devices, options.deadline)?;
+        machine::check_cpu(&plan.target, strata_system::cpu_level())?;
+        machine::check_ram(plan, &gpus.cards)?;
+        let processor = Processor::for_host_steps(plan, cpu)?;
+        laps.end("machine");
+        let memory = Memory::allocate(plan, &gpus, files)?;
+        laps.end("memory");
+        weights::load(plan, &gpus, &memory, cpu.threads)?;
+        laps.end("weights");
+        let executor = Executor::new(plan.clone(), gpus, memory, processor, options.step_by_step)?;
+        laps.end("programs");
+        Ok(executor)
+    }
+}
