@@ -9,7 +9,7 @@ use strata_plan::op::{Dense, Matrix, Routed, Shape};
 use strata_plan::{BufferId, WeightType};
 
 const MAX_VOCABULARY: u64 = 1 << 22;
-const MAX_COLUMNS: u32 = 1 << 20;
+const MAX_COLUMNS: u32 = 1 << 18;
 /// A draft block's experts are requantised only if they are larger than this, so small ones stay exact.
 const REQUANTISE_ABOVE_BYTES: u64 = 256 << 20;
 
