@@ -41,6 +41,7 @@ pub(crate) fn read(file: &Gguf, logits: u32) -> Result<Text> {
         chat_template: file.get("tokenizer.chat_template")?,
         sampling: sampling(file),
     };
+    strata_text::probe(&text).map_err(|cause| file.error(cause))?;
     Ok(text)
 }
 
