@@ -1,0 +1,72 @@
+//! `stratac gpus`.
+
+use crate::machine::{CATALOGUE, Card, local_cards};
+use crate::options::{Cpu, Os, spelling};
+use crate::output::{self, Table};
+use crate::units::{MIB, size};
+use crate::{Error, Result};
+
+pub fn run(json: bool) -> Result<()> {
+    let ram = strata_system::ram().map_err(|error| Error::Unfit(format!("cannot read the size of RAM: {error}")))?;
+    let (os, cpu) = (spelling(Os::from(strata_system::OS)), spelling(Cpu::from(strata_system::cpu_level())));
+    let cores = strata_system::physical_cores().len();
+    if json {
+        return output::print_json(&serde_json::json!({
+            "catalogue": CATALOGUE.cards,
+            "machine": {
+                "gpus": local_cards().unwrap_or_default(),
+                "driver_error": local_cards().err(),
+                "os": os,
+                "cpu": cpu,
+                "cores": cores,
+                "ram_bytes": ram.total_bytes,
+                "available_ram_bytes": ram.available_bytes,
+            },
+        }));
+    }
+    let local = match local_cards() {
+        Ok([]) => "  No NVIDIA GPU or driver was found.".into(),
+        Ok(cards) => cards.iter().enumerate().map(|(index, card)| describe(index, card)).collect(),
+        Err(cause) => format!("  GPUs are unknown: {cause}."),
+    };
+    output::print(&format!(
+        "Catalogue (budgets are for a first card; ~ marks an estimated total)\n{}\n\
+         This machine\n  {os}, {cpu}, {cores} cores, {} of RAM, {} available\n{local}",
+        catalogue(),
+        size(ram.total_bytes),
+        size(ram.available_bytes),
+    ))
+}
+
+fn describe(index: usize, card: &Card) -> String {
+    let support = if CATALOGUE.architecture(card.arch).is_some() { "" } else { " (not supported)" };
+    let Card { name, arch, multiprocessors, .. } = card;
+    format!("  GPU {index}: {name}, sm_{arch}{support}, {}, {multiprocessors} SMs\n", size(card.linux_mib * MIB))
+}
+
+fn catalogue() -> Table {
+    let heading = ["name", "architecture", "total", "Linux budget", "Windows budget", "SMs", "GB/s"];
+    let mut table = Table::new("llrrrrr", heading);
+    for card in &CATALOGUE.cards {
+        let budget = |os| {
+            let machine = crate::options::Machine { gpu: Some(card.name.clone()), os: Some(os), ..Default::default() };
+            crate::machine::resolve(&machine, None).map_or("-".into(), |(devices, _)| size(devices[0].budget_bytes))
+        };
+        let first = CATALOGUE.cards.iter().find(|other| (other.arch, other.nominal_gb) == (card.arch, card.nominal_gb));
+        let size_suffix = if first.is_some_and(|first| first.name == card.name) {
+            format!(":{}GB", card.nominal_gb)
+        } else {
+            String::new()
+        };
+        table.row([
+            card.name.clone(),
+            format!("sm_{}{size_suffix}", card.arch),
+            format!("{}{}", if card.estimated { "~" } else { "" }, size(card.linux_mib * MIB)),
+            budget(Os::Linux),
+            budget(Os::Windows),
+            card.multiprocessors.to_string(),
+            card.gigabytes_per_second.to_string(),
+        ]);
+    }
+    table
+}

@@ -1,0 +1,200 @@
+//! Chooses what the options leave open, so that the plan fits its budgets.
+
+mod advice;
+mod report;
+mod search;
+
+pub use report::Report;
+
+use crate::layout::{Layout, MAX_CONTEXT, MIN_CONTEXT, Options, layout};
+use crate::ledger::{Ledger, Resource};
+use crate::machine::{self, CATALOGUE};
+use crate::model::Model;
+use crate::options::{Context, Kv, Settings, Split};
+use crate::units::{MIB, grouped};
+use crate::{Error, Result};
+use strata_plan::op::KvFormat;
+use strata_plan::{Action, BUFFER_ALIGNMENT, Plan, ProgramKind, Role, Target};
+
+/// A CPU takes many minutes to read this much, so more is memory for nothing unless asked for.
+const DEFAULT_CPU_CONTEXT: u32 = 32_768;
+/// Below this, prompts slow down too much for a chunk to be shrunk unasked.
+const SMALLEST_CHUNK: u32 = 512;
+/// A chunk may shrink by this factor before the KV cache gives up precision.
+const MILD_SHRINKING: u32 = 4;
+/// Every fit has room for the first, so that a follow-up question need not read the conversation again.
+const LEAST_SNAPSHOTS: u64 = 2;
+const DEFAULT_SNAPSHOTS: u64 = 8;
+
+/// One way to trade speed or precision for memory.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Choice {
+    pub kv: KvFormat,
+    pub chunk: u32,
+}
+
+/// A model laid out for one choice and context, whether or not it fits.
+pub struct Trial {
+    pub choice: Choice,
+    pub layout: Layout,
+    pub ledger: Ledger,
+}
+
+pub struct Fit {
+    /// The best that fits, or else the leanest, which shows what is short.
+    pub trial: Trial,
+    /// What would have been chosen with memory to spare.
+    pub preferred: Choice,
+    /// The largest context that fits with these options, or 0.
+    pub max_context: u32,
+    pub fits: bool,
+}
+
+pub struct Fitter<'a> {
+    model: &'a Model,
+    settings: Settings,
+    target: Target,
+    /// Local memory for each GPU thread.
+    pub stack_bytes: u32,
+    /// The best first; the last needs the least memory.
+    choices: Vec<Choice>,
+    snapshot_bytes: u64,
+}
+
+impl<'a> Fitter<'a> {
+    pub fn new(model: &'a Model, settings: &Settings, build_command: &str) -> Result<Self> {
+        let target = machine::target(settings, model.vocabulary(), build_command)?;
+        refuse_unsupported(settings, &target)?;
+        let formats: &[KvFormat] = match settings.kv {
+            None => &[KvFormat::F16, KvFormat::Int8],
+            Some(Kv::F16) => &[KvFormat::F16],
+            Some(Kv::Int8) => &[KvFormat::Int8],
+            Some(Kv::Q4) => return Err(unsupported("--kv q4", "use --kv int8")),
+        };
+        let context = model.trained_context().clamp(MIN_CONTEXT, MAX_CONTEXT);
+        let chunk = settings.chunk;
+        let roomy = layout(model, &target, &Options { context, kv: formats[0], chunk, conversation_bytes: 0 })?;
+        let recurrent = roomy.plan.buffers.iter().filter(|buffer| buffer.role == Role::Recurrent);
+        Ok(Self {
+            model,
+            settings: settings.clone(),
+            target,
+            stack_bytes: CATALOGUE.driver.stack_bytes,
+            choices: choices(formats, roomy.chunk, settings.chunk.is_none()),
+            snapshot_bytes: recurrent.map(|buffer| buffer.bytes.next_multiple_of(BUFFER_ALIGNMENT)).sum(),
+        })
+    }
+
+    pub fn fit(&self) -> Result<Fit> {
+        let max_context = self.max_context()?;
+        let context = match self.settings.ctx {
+            Some(Context::Tokens(..MIN_CONTEXT)) => {
+                return Err(Error::Usage(format!("--ctx is too small: the least is {}", grouped(MIN_CONTEXT))));
+            }
+            Some(Context::Tokens(tokens)) => tokens,
+            None if self.target.devices.is_empty() => max_context.clamp(MIN_CONTEXT, DEFAULT_CPU_CONTEXT),
+            Some(Context::Max) | None => max_context.max(MIN_CONTEXT),
+        };
+        let fits = context <= max_context;
+        let trial = if fits { self.best(context)? } else { self.leanest(context.min(self.longest_context()))? };
+        let preferred = Choice { chunk: self.choices[0].chunk.min(context), ..self.choices[0] };
+        Ok(Fit { trial, preferred, max_context, fits })
+    }
+
+    /// Positions past the model's own give it angles that it has never seen, and text that looks right but is not.
+    fn longest_context(&self) -> u32 {
+        self.model.trained_context().clamp(MIN_CONTEXT, MAX_CONTEXT)
+    }
+
+    fn max_context(&self) -> Result<u32> {
+        let limits = |context| Ok(self.leanest(context)?.ledger.limits());
+        Ok(search::largest_fitting(MIN_CONTEXT, self.longest_context(), limits)?.unwrap_or(0))
+    }
+
+    fn leanest(&self, context: u32) -> Result<Trial> {
+        self.trial(self.choices[self.choices.len() - 1], context, self.least_conversation_bytes())
+    }
+
+    fn best(&self, context: u32) -> Result<Trial> {
+        let least = self.least_conversation_bytes();
+        let mut trial = self.trial(self.choices[0], context, least)?;
+        for &choice in &self.choices[1..] {
+            if !trial.ledger.fits() {
+                trial = self.trial(choice, context, least)?;
+            }
+        }
+        if self.settings.conversations.is_some() {
+            return Ok(trial);
+        }
+        // Half of what is spare stays so, for the file cache that serves the n-gram table and for other programs.
+        let limits = trial.ledger.limits();
+        let host = limits.iter().filter(|limit| matches!(limit.resource, Resource::Ram | Resource::Unified));
+        let spare = host.map(|limit| limit.budget.saturating_sub(limit.planned)).min().unwrap_or(0);
+        let wanted = DEFAULT_SNAPSHOTS * self.snapshot_bytes + per_position_bytes(&trial.layout.plan);
+        self.trial(trial.choice, context, wanted.next_multiple_of(MIB).min(least + spare / 2 / MIB * MIB).max(least))
+    }
+
+    fn least_conversation_bytes(&self) -> u64 {
+        self.settings.conversations.unwrap_or(LEAST_SNAPSHOTS * self.snapshot_bytes)
+    }
+
+    fn trial(&self, choice: Choice, context: u32, conversation_bytes: u64) -> Result<Trial> {
+        let options = Options { context, kv: choice.kv, chunk: Some(choice.chunk), conversation_bytes };
+        let mut layout = layout(self.model, &self.target, &options)?;
+        let graphs = layout.plan.programs.iter().filter(|program| program.kind != ProgramKind::Chunk);
+        let graph_steps = graphs.flat_map(|program| &program.steps).filter(|step| step.action != Action::Host).count();
+        for device in &mut layout.plan.target.devices {
+            device.overhead_bytes = CATALOGUE.driver_bytes(device, self.stack_bytes, layout.sources.len(), graph_steps);
+        }
+        let ledger = Ledger::new(&layout.plan, self.settings.machine.disk);
+        Ok(Trial { choice: Choice { chunk: layout.chunk, ..choice }, layout, ledger })
+    }
+}
+
+fn choices(formats: &[KvFormat], chunk: u32, may_shrink: bool) -> Vec<Choice> {
+    let halve = |&chunk: &u32| Some(chunk / 2).filter(|&half| may_shrink && half >= SMALLEST_CHUNK);
+    let (mild, drastic): (Vec<u32>, Vec<u32>) =
+        std::iter::successors(Some(chunk), halve).partition(|&smaller| smaller >= chunk / MILD_SHRINKING);
+    let mild = formats.iter().flat_map(|&kv| mild.iter().map(move |&chunk| Choice { kv, chunk }));
+    mild.chain(drastic.into_iter().map(|chunk| Choice { kv: formats[formats.len() - 1], chunk })).collect()
+}
+
+fn per_position_bytes(plan: &Plan) -> u64 {
+    let buffers = plan.buffers.iter().filter(|buffer| matches!(buffer.role, Role::PerPosition { .. }));
+    buffers.map(|buffer| buffer.bytes.next_multiple_of(BUFFER_ALIGNMENT)).sum()
+}
+
+fn refuse_unsupported(settings: &Settings, target: &Target) -> Result<()> {
+    if target.devices.len() > 1 {
+        Err(unsupported("a plan for several GPUs", "name one with --gpu"))
+    } else if settings.kv_resident.is_some() {
+        Err(unsupported("--kv-resident", "leave it out, and the whole KV cache stays on the GPU"))
+    } else if matches!(settings.split, Some(Split::Layers | Split::Peer)) {
+        Err(Error::Usage("--split needs at least two GPUs; list them with --gpu, or leave it out".into()))
+    } else {
+        Ok(())
+    }
+}
+
+fn unsupported(what: &str, remedy: &str) -> Error {
+    Error::Unfit(format!("this version does not support {what}; {remedy}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use KvFormat::{F16, Int8};
+
+    #[test]
+    fn the_chunk_shrinks_a_little_before_the_cache_does_and_what_is_given_stays() {
+        let pairs = |formats, chunk, may_shrink| {
+            choices(formats, chunk, may_shrink).iter().map(|choice| (choice.kv, choice.chunk)).collect::<Vec<_>>()
+        };
+        assert_eq!(
+            pairs(&[F16, Int8], 4096, true),
+            [(F16, 4096), (F16, 2048), (F16, 1024), (Int8, 4096), (Int8, 2048), (Int8, 1024), (Int8, 512)]
+        );
+        assert_eq!(pairs(&[F16, Int8], 4096, false), [(F16, 4096), (Int8, 4096)]);
+        assert_eq!(pairs(&[F16], 256, true), [(F16, 256)]);
+    }
+}

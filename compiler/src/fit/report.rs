@@ -1,0 +1,139 @@
+//! The outcome of a fit, for people and as JSON.
+
+use super::{Fit, Fitter};
+use crate::ledger::{Ledger, Limit};
+use crate::options::{Context, Cpu, Os, spelling};
+use crate::units::{grouped, size};
+use crate::{Error, Result, output};
+use serde::Serialize;
+use strata_plan::Target;
+use strata_plan::op::KvFormat;
+
+#[derive(Serialize)]
+pub struct Report {
+    pub fits: bool,
+    model: String,
+    machine: String,
+    ctx: u32,
+    max_ctx: u32,
+    kv: &'static str,
+    chunk: u32,
+    draft: bool,
+    #[serde(flatten)]
+    ledger: Ledger,
+    /// Over all budgets.
+    shortfall_bytes: u64,
+    problems: Vec<String>,
+    /// Flags, any one of which would make it fit.
+    suggestions: Vec<String>,
+    /// What was chosen unasked, and why.
+    pub notes: Vec<String>,
+    #[serde(flatten)]
+    pub extra: serde_json::Map<String, serde_json::Value>,
+}
+
+impl Report {
+    pub fn new(fitter: &Fitter, fit: &Fit) -> Self {
+        let (ledger, plan) = (&fit.trial.ledger, &fit.trial.layout.plan);
+        let ctx = if let Some(Context::Tokens(tokens)) = fitter.settings.ctx { tokens } else { plan.model.context };
+        let longest = fitter.longest_context();
+        let mut problems = Vec::new();
+        if ctx > longest {
+            problems.push(format!("--ctx is {}, and the model was trained for {}", grouped(ctx), grouped(longest)));
+        }
+        problems.extend(ledger.limits().iter().filter(|limit| limit.shortfall() > 0).map(|limit| {
+            let (name, context, short) = (ledger.name(limit.resource), grouped(plan.model.context), limit.shortfall());
+            let (planned, budget) = (size(limit.planned), size(limit.budget));
+            format!(
+                "{name} is {short} bytes ({}) short at a context of {context}: {planned} planned, {budget} budget",
+                size(short)
+            )
+        }));
+        Self {
+            fits: fit.fits,
+            model: format!("{} ({})", fitter.model.name(), fitter.model.architecture()),
+            machine: Self::describe(&plan.target),
+            ctx,
+            max_ctx: fit.max_context,
+            kv: if fit.trial.choice.kv == KvFormat::F16 { "f16" } else { "int8" },
+            chunk: fit.trial.choice.chunk,
+            draft: fitter.model.has_draft(),
+            ledger: ledger.clone(),
+            shortfall_bytes: ledger.limits().iter().map(Limit::shortfall).sum(),
+            problems,
+            suggestions: if fit.fits { Vec::new() } else { fitter.advice(fit) },
+            notes: if fit.fits { notes(fitter, fit) } else { Vec::new() },
+            extra: serde_json::Map::new(),
+        }
+    }
+
+    /// `RTX 5080 (sm_120), windows, x86-64-v3`.
+    pub fn describe(target: &Target) -> String {
+        let devices = target.devices.iter().map(|device| match (device.arch, device.cubin_arch) {
+            (arch, cubin_arch) if arch == cubin_arch => format!("{} (sm_{arch})", device.name),
+            (arch, cubin_arch) => format!("{} (sm_{arch}, assembled for sm_{cubin_arch})", device.name),
+        });
+        let gpus = if target.devices.is_empty() { "no GPU".into() } else { devices.collect::<Vec<_>>().join(" + ") };
+        format!("{gpus}, {}, {}", spelling(Os::from(target.host.os)), spelling(Cpu::from(target.host.cpu)))
+    }
+
+    pub fn print(&self, json: bool) -> Result<()> {
+        if json {
+            return output::print_json(self);
+        }
+        let notes: String = self.notes.iter().map(|note| format!("{note}\n")).collect();
+        output::print(&format!(
+            "Model    {}{}\nMachine  {}\nContext  {} tokens, {} KV cache, prompts in chunks of {}\n\n{}\n{notes}",
+            self.model,
+            if self.draft { ", with a draft block" } else { "" },
+            self.machine,
+            grouped(self.ctx),
+            self.kv,
+            grouped(self.chunk),
+            self.ledger.table(),
+        ))
+    }
+
+    /// The error that a plan which does not fit ends in.
+    pub fn verdict(&self) -> Result<()> {
+        if self.fits {
+            return Ok(());
+        }
+        let largest = match self.max_ctx {
+            0 => "No context fits with these options.".into(),
+            tokens => format!("The largest context that fits is {tokens}."),
+        };
+        let remedy = match self.suggestions.as_slice() {
+            [] => "No one change of option is enough: it needs a smaller model, or more of several resources.".into(),
+            flags => format!("It would fit with any one of:\n  {}", flags.join("\n  ")),
+        };
+        Err(Error::Unfit(format!("the model does not fit.\n  {}\n{largest}\n{remedy}", self.problems.join("\n  "))))
+    }
+}
+
+fn notes(fitter: &Fitter, fit: &Fit) -> Vec<String> {
+    let (context, longest) = (fit.trial.layout.plan.model.context, fitter.longest_context());
+    let most = match fit.max_context {
+        tokens if tokens == longest => format!("the model's own {}", grouped(longest)),
+        tokens => format!("{} of the model's own {}", grouped(tokens), grouped(longest)),
+    };
+    let mut notes = vec![match fitter.settings.ctx {
+        _ if context == fit.max_context => format!("It fits, with the largest context that does: {most}."),
+        None => format!("It fits, with the default context for a CPU; --ctx can raise it to {most}."),
+        Some(_) => format!("It fits; --ctx can go up to {most}."),
+    }];
+    let (chosen, preferred) = (fit.trial.choice, fit.preferred);
+    if chosen.kv != preferred.kv {
+        notes.push("Memory is tight, so the KV cache is int8; --kv f16 with a shorter --ctx keeps it whole.".into());
+    }
+    if chosen.chunk < preferred.chunk {
+        let preferred = grouped(preferred.chunk);
+        notes.push(format!(
+            "Memory is tight, so chunks are below {preferred} tokens; a shorter --ctx reads prompts faster."
+        ));
+    }
+    if fitter.target.devices.is_empty() && fitter.settings.machine.gpu.as_deref().is_none_or(crate::machine::is_auto) {
+        notes.push("No NVIDIA GPU was found, so this is a CPU plan; --gpu NAME plans for one.".into());
+    }
+    notes
+}

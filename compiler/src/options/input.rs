@@ -1,0 +1,107 @@
+//! From the command line to one set of settings and the model that they are for.
+
+use super::{Context, Settings, is_none, recipe, spelling};
+use crate::model::Model;
+use crate::staged::folder_of;
+use crate::{Error, Result, gguf};
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+
+const DEFAULT_RECIPE: &str = "strata.toml";
+
+pub struct Request {
+    pub model: PathBuf,
+    pub settings: Settings,
+}
+
+impl Request {
+    /// `input` is a model, a recipe or a folder to look in; flags override a recipe.
+    pub fn new(input: Option<&Path>, mut flags: Settings) -> Result<Self> {
+        flags.paths().for_each(|path| *path = expand_home(path));
+        let input = input.map(expand_home).unwrap_or_else(|| ".".into());
+        let (mut settings, folder) = if input.is_dir() {
+            let recipe = input.join(DEFAULT_RECIPE);
+            (if recipe.exists() { flags.or(recipe::read(&recipe)?) } else { flags }, input.as_path())
+        } else if has_extension(&input, "toml") {
+            (flags.or(recipe::read(&input)?), folder_of(&input))
+        } else if let Some(other) = &flags.model {
+            let (input, other) = (input.display(), other.display());
+            return Err(Error::Usage(format!("two models are named, {input} and {other}; --model goes with a recipe")));
+        } else {
+            return Ok(Self { model: input, settings: flags });
+        };
+        let model = settings.model.take().unwrap_or_else(|| folder.to_owned());
+        Ok(Self { model: if model.is_dir() { only_model(&model)? } else { model }, settings })
+    }
+
+    pub fn open_model(&self) -> Result<Model> {
+        match &self.settings.draft {
+            Some(draft) if is_none(draft) => Model::open(&self.model, None)?.without_draft(),
+            draft => Model::open(&self.model, draft.as_deref()),
+        }
+    }
+
+    pub fn plan_path(&self) -> &Path {
+        self.settings.output.as_deref().unwrap_or(Path::new("plan.sp"))
+    }
+
+    pub fn pack_folder(&self) -> &Path {
+        self.settings.pack_dir.as_deref().unwrap_or_else(|| folder_of(self.plan_path()))
+    }
+
+    /// The command that builds the same plan for another machine. It names files without their folders, so that a
+    /// plan's bytes do not depend on where it was built.
+    pub fn build_command(&self) -> String {
+        let file = |path: &Path| {
+            let name = gguf::first_shard(path).file_name().unwrap_or_default().to_string_lossy().into_owned();
+            let plain = name.chars().all(|c| c.is_alphanumeric() || "._-+".contains(c));
+            if plain { name } else { format!("'{}'", name.replace('\'', r"'\''")) }
+        };
+        let settings = &self.settings;
+        let flags = [
+            settings.draft.as_deref().map(|draft| format!("--draft {}", file(draft))),
+            settings.ctx.map(|context| match context {
+                Context::Tokens(tokens) => format!("--ctx {tokens}"),
+                Context::Max => "--ctx max".into(),
+            }),
+            settings.kv.map(|kv| format!("--kv {}", spelling(kv))),
+            settings.kv_resident.map(|tokens| format!("--kv-resident {tokens}")),
+            settings.chunk.map(|tokens| format!("--chunk {tokens}")),
+            settings.conversations.map(|bytes| format!("--conversations {bytes}B")),
+            settings.precision.map(|precision| format!("--precision {}", spelling(precision))),
+            (settings.checked == Some(true)).then(|| "--checked".into()),
+        ];
+        flags.into_iter().flatten().fold(format!("stratac build {}", file(&self.model)), |all, flag| all + " " + &flag)
+    }
+}
+
+/// Shells leave `~` alone inside quotes, after `=` and on Windows, and recipes have no shell at all.
+pub fn expand_home(path: &Path) -> PathBuf {
+    match (path.strip_prefix("~"), strata_system::home_folder()) {
+        (Ok(rest), Some(home)) => home.join(rest),
+        _ => path.to_owned(),
+    }
+}
+
+fn has_extension(path: &Path, wanted: &str) -> bool {
+    path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case(wanted))
+}
+
+fn only_model(folder: &Path) -> Result<PathBuf> {
+    let is_projector = |path: &Path| path.file_name().is_some_and(|name| name.to_string_lossy().starts_with("mmproj"));
+    let mut models: BTreeSet<PathBuf> = std::fs::read_dir(folder)
+        .map_err(|error| Error::file(folder, error))?
+        .filter_map(|entry| Some(entry.ok()?.path()))
+        .filter(|path| has_extension(path, "gguf") && !is_projector(path))
+        .map(|path| gguf::first_shard(&path))
+        .collect();
+    models.retain(|path| !gguf::is_draft(path));
+    let folder = if folder == Path::new(".") { "this folder".into() } else { folder.display().to_string() };
+    if models.len() > 1 {
+        let names: Vec<_> = models.iter().filter_map(|path| path.file_name()?.to_str()).collect();
+        return Err(Error::Usage(format!("{folder} holds {} models; name one of {}", models.len(), names.join(", "))));
+    }
+    models.pop_first().ok_or_else(|| {
+        Error::Usage(format!("no model is named, and {folder} holds none; name a GGUF file, or a recipe that does"))
+    })
+}
