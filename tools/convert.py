@@ -1,6 +1,7 @@
+#!/usr/bin/env python3
 """Converts a Hugging Face `llama` or `granitemoe` model to a Q8_0 GGUF file.
 
-    python tools/convert.py ibm-granite/granite-3.1-1b-a400m-instruct models/granite.gguf
+python tools/convert.py ibm-granite/granite-3.1-1b-a400m-instruct models/granite.gguf
 """
 
 import argparse
@@ -117,12 +118,15 @@ def add_tokenizer(writer: gguf.GGUFWriter, folder: Path, config: Json) -> None:
     writer.add_tokenizer_pre(SPLITTERS[config["model_type"]])
     writer.add_token_list(tokens)
     writer.add_token_types(kinds)
-    writer.add_token_merges([pair if isinstance(pair, str) else " ".join(pair) for pair in tokenizer["model"]["merges"]])
+    writer.add_token_merges(
+        [pair if isinstance(pair, str) else " ".join(pair) for pair in tokenizer["model"]["merges"]]
+    )
     writer.add_bos_token_id(config["bos_token_id"])
     writer.add_eos_token_id(config["eos_token_id"])
     settings = read_json(folder / "tokenizer_config.json")
     writer.add_add_bos_token(settings.get("add_bos_token", False))
-    writer.add_chat_template(settings.get("chat_template"))
+    if settings.get("chat_template"):
+        writer.add_chat_template(settings["chat_template"])
 
 
 def convert(folder: Path, name: str, output: Path) -> None:
