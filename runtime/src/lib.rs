@@ -20,6 +20,8 @@ mod start;
 mod stream;
 mod weights;
 
+pub use session::Session;
+
 use clap::{CommandFactory, Parser};
 use cli::Cli;
 use driver::OpenDriver;

@@ -1,9 +1,17 @@
 //! One conversation on a loaded plan. Resetting, saving and parking it need only the buffers' roles.
 
+use crate::cli::Cli;
+use crate::driver::OpenDriver;
 use crate::error::{Error, Result};
 use crate::executor::Executor;
+use crate::files;
 use crate::memory::Region;
+use crate::start::Start;
+use clap::Parser;
 use std::ops::Range;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Instant;
 use strata_generate::{Capacities, Fault, Gauges, MemoryUse, Model};
 use strata_plan::abi::Shortlist;
 use strata_plan::{ProgramKind, Role};
@@ -20,6 +28,13 @@ pub struct Session {
 }
 
 impl Session {
+    /// Loads a plan for a test that drives it directly: on one thread, and without the start-up checks.
+    pub fn open(path: &Path, open_driver: OpenDriver) -> Result<Self> {
+        let options = &Cli::parse_from(["strata-run", "plan.sp", "--threads=1"]).machine;
+        let plan = Arc::new(files::read_plan(path)?);
+        Start { plan, path, options, open_driver, started: Instant::now() }.executor().map(Self::new)
+    }
+
     pub fn new(executor: Executor) -> Self {
         let plan = &executor.plan;
         let capacities = Capacities {

@@ -4,6 +4,7 @@ use std::fs;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::OnceLock;
 use strata_kernels::cuda::{HEADERS, KernelSource};
 use strata_plan::Resources;
 use tempfile::TempDir;
@@ -24,16 +25,10 @@ const LIBRARY_FLAGS: &str =
     "-O2 -U_FORTIFY_SOURCE -fno-semantic-interposition -Wl,-Bsymbolic-functions,-soname,libstrata-emulator.so";
 const KERNEL_FLAGS: &str = "-O1 -w -s -nostdlib -fwrapv -fsanitize=alignment -fno-sanitize-recover=all";
 
+#[derive(Default)]
 pub struct HostAssembler {
-    headers: TempDir,
-    library: PathBuf,
-}
-
-impl HostAssembler {
-    pub fn new() -> Result<Self, String> {
-        let headers = HEADERS.iter().copied().chain([PRIMITIVES, MACHINE_HEADER]);
-        Ok(Self { headers: folder_of(headers)?, library: library()? })
-    }
+    /// A folder of the headers, and the library. A CPU plan needs neither, nor a compiler.
+    inputs: OnceLock<Result<(TempDir, PathBuf), String>>,
 }
 
 impl stratac::Assembler for HostAssembler {
@@ -43,10 +38,12 @@ impl stratac::Assembler for HostAssembler {
     }
 
     fn assemble(&self, kernel: &KernelSource, _arch: u32) -> Result<(Vec<u8>, Resources), String> {
+        let files = HEADERS.iter().copied().chain([PRIMITIVES, MACHINE_HEADER]);
+        let (headers, library) = self.inputs.get_or_init(|| Ok((folder_of(files)?, library()?))).as_ref()?;
         let folder = folder_of([("kernel.cpp", kernel.source.as_str())])?;
         let mut command = compiler(folder.path(), KERNEL_FLAGS);
-        let headers = self.headers.path().display();
-        command.args([format!("-I{headers}"), "-Wl,--no-as-needed".into(), "kernel.cpp".into()]).arg(&self.library);
+        let headers = headers.path().display();
+        command.args([format!("-I{headers}"), "-Wl,--no-as-needed".into(), "kernel.cpp".into()]).arg(library);
         command.arg(format!("-ffile-prefix-map={headers}/="));
         let image = fs::read(compile(command, folder.path())?).map_err(|error| error.to_string())?;
         Ok((image, Resources::default()))

@@ -9,4 +9,4 @@ mod streams;
 
 pub use assembler::HostAssembler;
 pub use driver::EmulatedDriver;
-pub use options::{Options, emulated_gpu};
+pub use options::{Options, emulated_gpu, planned_gpus};

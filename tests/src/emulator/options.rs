@@ -1,6 +1,7 @@
 //! The machine to emulate and the faults to inject, as the flags of `strata-run-emulated`.
 
 use clap::Parser;
+use strata_plan::{Device, Target};
 use strata_run::driver::DeviceInfo;
 
 #[derive(Clone, Debug, Default, Parser)]
@@ -43,6 +44,17 @@ pub fn emulated_gpu(arch: u32, total_bytes: u64) -> DeviceInfo {
         total_bytes,
         integrated: arch == 121,
     }
+}
+
+/// GPUs with just the memory and the limits that a plan counts on.
+pub fn planned_gpus(target: &Target) -> Vec<DeviceInfo> {
+    let gpu = |device: &Device| DeviceInfo {
+        shared_bytes_per_block: device.shared_bytes_per_block,
+        multiprocessors: device.multiprocessors,
+        integrated: device.unified,
+        ..emulated_gpu(device.cubin_arch, device.budget_bytes)
+    };
+    target.devices.iter().map(gpu).collect()
 }
 
 fn parse_gpu(text: &str) -> Result<DeviceInfo, &'static str> {
