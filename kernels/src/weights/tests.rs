@@ -1,5 +1,5 @@
 use super::layout::{Layout, factor_offset, matrix_bytes};
-use super::tile::{Line, Tile};
+use super::tile::{Line, Repacked};
 use super::*;
 use crate::simd::{InstructionSet, Supported};
 use std::collections::HashMap;
@@ -73,7 +73,7 @@ fn repacked_tiles_decode_exactly_on_every_instruction_set() {
         for set in InstructionSet::ALL.into_iter().filter_map(Supported::new) {
             for row in 0..32 {
                 let mut lines = vec![Line::ZERO; 512];
-                Tile::new(shape, &matrix, row / 16).expand(set, 0, &mut lines);
+                Repacked::new(shape, &matrix).tile(row / 16).expand(set, 0, &mut lines);
                 let values: Vec<f32> = lines.iter().map(|line| line.0[row % 16]).collect();
                 let expected = if row < 20 { &expected[row % 4 * 512..][..512] } else { &[0.0; 512] };
                 assert!(values == expected, "{format:?}, row {row}, {set:?}");

@@ -19,25 +19,70 @@ impl Line {
     pub const ZERO: Self = Self([0.0; ROWS]);
 }
 
+/// A repacked matrix.
+#[derive(Clone, Copy)]
+pub(crate) struct Repacked<'a> {
+    pub shape: Shape,
+    /// What multiplies every value.
+    pub factor: f32,
+    pub bytes: &'a [u8],
+    planes: Planes,
+}
+
+impl<'a> Repacked<'a> {
+    pub fn new(shape: Shape, bytes: &'a [u8]) -> Self {
+        let layout = Layout::of(shape.format);
+        assert!(shape.columns.is_multiple_of(layout.block_values), "{shape:?} is not whole blocks");
+        let stored_factor = || bytemuck::pod_read_unaligned(&bytes[factor_offset(shape) as usize..][..4]);
+        Self {
+            shape,
+            factor: if shape.scaled { stored_factor() } else { 1.0 },
+            bytes,
+            planes: layout.planes(shape.columns),
+        }
+    }
+
+    pub fn decode_row(&self, set: Supported, row: usize, out: &mut [f32]) {
+        let (tile, mut lines) = (self.tile(row / ROWS), [Line::ZERO; GROUP]);
+        for (group, out) in out.chunks_mut(GROUP).enumerate() {
+            tile.expand(set, group, &mut lines);
+            out.iter_mut().zip(&lines).for_each(|(out, line)| *out = self.factor * line.0[row % ROWS]);
+        }
+    }
+
+    pub fn tile(&self, index: usize) -> Tile<'a> {
+        let Self { shape, planes, .. } = *self;
+        let bytes = &self.bytes[index * planes.tile_bytes..][..planes.tile_bytes];
+        let ahead = bytes.as_ptr().wrapping_add(PREFETCH_DISTANCE);
+        Tile { bytes, ahead, format: shape.format, planes, groups: shape.columns as usize / GROUP }
+    }
+}
+
+/// How far a tile is fetched ahead of its reading, in bytes, unless another is known to follow.
+const PREFETCH_DISTANCE: usize = 1024;
+
 #[derive(Clone, Copy)]
 pub(crate) struct Tile<'a> {
     bytes: &'a [u8],
+    /// As many bytes as the tile has are fetched from here while it is read.
+    ahead: *const u8,
     format: WeightType,
     planes: Planes,
     groups: usize,
 }
 
 impl<'a> Tile<'a> {
-    pub fn new(shape: Shape, matrix: &'a [u8], index: usize) -> Self {
-        let layout = Layout::of(shape.format);
-        assert!(shape.columns.is_multiple_of(layout.block_values), "{shape:?} is not whole blocks");
-        let planes = layout.planes(shape.columns);
-        let bytes = &matrix[index * planes.tile_bytes..][..planes.tile_bytes];
-        Self { bytes, format: shape.format, planes, groups: shape.columns as usize / GROUP }
+    /// Has `next` fetched while this is read. Its planes are too short for the hardware to catch on by itself.
+    pub fn followed_by(self, next: Option<Tile>) -> Self {
+        Self { ahead: next.map_or(self.ahead, |next| next.bytes.as_ptr()), ..self }
     }
 
-    pub fn bytes(&self) -> &'a [u8] {
-        self.bytes
+    #[inline(always)]
+    pub fn prefetch<S: Simd, D: Decoder>(&self, group: usize) {
+        let group_bytes = const { Layout::of(D::FORMAT).planes(256).tile_bytes / 8 };
+        for line in 0..group_bytes.div_ceil(64) {
+            S::prefetch(self.ahead.wrapping_add(group.wrapping_mul(group_bytes)).wrapping_add(64 * line));
+        }
     }
 
     pub fn format(&self) -> WeightType {
@@ -65,6 +110,7 @@ impl<'a> Tile<'a> {
 vectorised! {
     fn expand<S, D: Decoder>(tile: &Tile, first_group: usize, lines: &mut [Line]) {
         for (index, lines) in lines.as_chunks_mut::<GROUP>().0.iter_mut().enumerate() {
+            tile.prefetch::<S, D>(first_group + index);
             for part in 0..ROWS / S::LANES {
                 let row = part * S::LANES;
                 D::expand::<S>(tile.at::<S, D>(first_group + index, row), lines, row);
@@ -170,18 +216,7 @@ impl<S: Simd> Cursor<'_, S> {
     }
 }
 
-/// What multiplies every value of a matrix.
-pub(crate) fn factor(shape: Shape, matrix: &[u8]) -> f32 {
-    if shape.scaled { bytemuck::pod_read_unaligned(&matrix[factor_offset(shape) as usize..][..4]) } else { 1.0 }
-}
-
 /// Decodes the first `out.len()` values of a row of a repacked matrix, times the matrix's factor if it has one.
 pub fn decode_row(shape: Shape, matrix: &[u8], row: u32, out: &mut [f32]) {
-    let (tile, row) = (Tile::new(shape, matrix, row as usize / ROWS), row as usize % ROWS);
-    let (set, factor) = (Supported::best(), factor(shape, matrix));
-    let mut lines = [Line::ZERO; GROUP];
-    for (group, out) in out.chunks_mut(GROUP).enumerate() {
-        tile.expand(set, group, &mut lines);
-        out.iter_mut().zip(&lines).for_each(|(out, line)| *out = factor * line.0[row]);
-    }
+    Repacked::new(shape, matrix).decode_row(Supported::best(), row as usize, out);
 }

@@ -1,0 +1,174 @@
+//! The two cores that every product goes through: bytes by bytes, and floats by floats.
+//!
+//! Both keep a tile's rows in the lanes and broadcast the activations, so nothing is ever summed across lanes, and a
+//! group of weights is decoded once for however many tokens there are.
+
+use super::Arithmetic;
+use super::activations::{Activations, Quantised};
+use super::scratch::Scratch;
+use crate::simd::{Floats, Simd, Words, vectorised};
+use crate::weights::decoders::{BlockDecoder, Group, with_decoder};
+use crate::weights::tile::{GROUP, Line, ROWS, Tile};
+use strata_plan::Precision;
+
+/// The most input rows that meet a tile at once.
+pub(super) const BATCH: usize = 32;
+/// Columns that are decoded to floats at a time.
+const SLAB: usize = 128;
+
+/// 0, 1, 2 and so on, for [`Strided::rows`].
+pub(super) static IN_ORDER: [u32; super::check::MAX_HEAD_WIDTH] = {
+    let (mut indices, mut i) = ([0; super::check::MAX_HEAD_WIDTH], 0);
+    while i < indices.len() {
+        indices[i] = i as u32;
+        i += 1;
+    }
+    indices
+};
+
+pub(super) struct Multiplier<'a> {
+    arithmetic: Arithmetic,
+    slab: &'a mut [Line],
+    sums: &'a mut [Line],
+}
+
+impl<'a> Multiplier<'a> {
+    pub fn new(arithmetic: Arithmetic, local: &mut Scratch<'a>) -> Self {
+        Self { arithmetic, slab: local.take(SLAB), sums: local.take(BATCH) }
+    }
+
+    /// The tile's product with each of up to [`BATCH`] rows of `input`, without the matrix's factor.
+    pub fn multiply(&mut self, tile: &Tile, input: &Activations, rows: &[u32]) -> &[Line] {
+        let (Arithmetic { set, precision }, sums) = (self.arithmetic, &mut self.sums[..rows.len()]);
+        sums.fill(Line::ZERO);
+        if precision == Precision::Fast {
+            with_decoder!(tile.format(), D => {
+                accumulate_bytes::<D>(set, tile, input.groups, rows, sums);
+                return sums;
+            }, floats => ());
+        }
+        for first in (0..input.columns).step_by(SLAB) {
+            let slab = &mut self.slab[..SLAB.min(input.columns - first)];
+            tile.expand(set, first / GROUP, slab);
+            let input = Strided { values: &input.floats[first..], rows, row_stride: input.columns, column_stride: 1 };
+            accumulate(set, slab, input, sums);
+        }
+        sums
+    }
+}
+
+/// The matrix whose element `(i, k)` is `values[rows[i] * row_stride + k * column_stride]`.
+#[derive(Clone, Copy)]
+pub(super) struct Strided<'a> {
+    pub values: &'a [f32],
+    pub rows: &'a [u32],
+    pub row_stride: usize,
+    pub column_stride: usize,
+}
+
+vectorised! {
+    fn accumulate_bytes<S, D: BlockDecoder>(tile: &Tile, input: &[Quantised], rows: &[u32], sums: &mut [Line]) {
+        let groups = tile.groups();
+        for group in 0..groups {
+            tile.prefetch::<S, D>(group);
+            for part in 0..ROWS / S::LANES {
+                let lane = part * S::LANES;
+                let weights = with_zero_as_offset::<S, D>(D::group(tile.at::<S, D>(group, lane)));
+                for (&row, sums) in rows.iter().zip(sums.iter_mut()) {
+                    let input = &input[(row as usize).wrapping_mul(groups).wrapping_add(group)];
+                    add_group::<S, D>(&weights, input, Floats::load(&sums.0[lane..])).store(&mut sums.0[lane..]);
+                }
+            }
+        }
+    }
+
+    /// `sums[i] += panel[k] * input(i, k)`, over all `k`.
+    pub(super) fn accumulate<S>(panel: &[Line], input: Strided, sums: &mut [Line]) {
+        // Eight registers of sums hide the latency of the additions.
+        let height = S::LANES / 2;
+        let (mut rows, mut sums) = (input.rows.chunks_exact(height), sums[..input.rows.len()].chunks_exact_mut(height));
+        while let (Some(rows), Some(sums)) = (rows.next(), sums.next()) {
+            accumulate_rows::<S>(panel, Strided { rows, ..input }, sums, height);
+        }
+        for (rows, sums) in rows.remainder().chunks(1).zip(sums.into_remainder().chunks_mut(1)) {
+            accumulate_rows::<S>(panel, Strided { rows, ..input }, sums, 1);
+        }
+    }
+}
+
+#[inline(always)]
+fn with_zero_as_offset<S: Simd, D: BlockDecoder>(weights: Group<S>) -> Group<S> {
+    if D::ZERO == 0 || (S::CENTRES_BYTES && D::LARGEST == u8::MAX) {
+        return weights;
+    }
+    let zero = -f32::from(D::ZERO);
+    Group { offsets: Some([weights.scales[0] * zero, weights.scales[1] * zero]), ..weights }
+}
+
+#[inline(always)]
+fn add_group<S: Simd, D: BlockDecoder>(weights: &Group<S>, input: &Quantised, sum: Floats<S>) -> Floats<S> {
+    let [a, b, c, d, e, f, g, h] = weights.quads;
+    let product = if D::HALVES {
+        let first = Words(S::dot([a.0, b.0, c.0, d.0], &input.quads[0], D::LARGEST)).to_floats();
+        let second = Words(S::dot([e.0, f.0, g.0, h.0], &input.quads[1], D::LARGEST)).to_floats();
+        first.mul_add(weights.scales[0], second * weights.scales[1])
+    } else {
+        let quads = [a.0, b.0, c.0, d.0, e.0, f.0, g.0, h.0];
+        Words(S::dot(quads, bytemuck::cast_ref(&input.quads), D::LARGEST)).to_floats() * weights.scales[0]
+    };
+    let sum = match weights.offsets {
+        None => sum,
+        Some([first, second]) if D::HALVES => {
+            sum + first.mul_add(Floats::splat(input.half_totals[0]), second * input.half_totals[1])
+        }
+        Some([offset, _]) => offset.mul_add(Floats::splat(input.total), sum),
+    };
+    product.mul_add(Floats::splat(input.scale), sum)
+}
+
+/// `height` is a constant that divides `S::LANES / 2`. Registers that rows leave free take turns along the columns.
+#[inline(always)]
+fn accumulate_rows<S: Simd>(panel: &[Line], input: Strided, sums: &mut [Line], height: usize) {
+    let (parts, turns) = (ROWS / S::LANES, S::LANES / 2 / height);
+    let mut starts = [input.values.as_ptr(); 8];
+    for (start, &row) in starts.iter_mut().zip(&input.rows[..height]) {
+        let row = &input.values[row as usize * input.row_stride..];
+        assert!(panel.len().saturating_sub(1) * input.column_stride < row.len());
+        *start = row.as_ptr();
+    }
+    let mut registers = [Floats::<S>::splat(0.0); 8];
+    let mut offset = 0usize;
+    macro_rules! add_column {
+        ($line:expr, $turn:expr) => {{
+            for i in 0..height {
+                // SAFETY: the row was checked to reach the panel's last column.
+                let value = Floats::splat(unsafe { *starts[i].wrapping_add(offset) });
+                for part in 0..parts {
+                    let register = &mut registers[($turn * height + i) * parts + part];
+                    *register = Floats::load(&$line.0[part * S::LANES..]).mul_add(value, *register);
+                }
+            }
+            offset = offset.wrapping_add(input.column_stride);
+        }};
+    }
+    let rounds = panel.chunks_exact(turns);
+    let rest = rounds.remainder();
+    for lines in rounds {
+        for turn in 0..turns {
+            add_column!(lines[turn], turn);
+        }
+    }
+    for line in rest {
+        add_column!(line, 0);
+    }
+    for (i, sums) in sums[..height].iter_mut().enumerate() {
+        for part in 0..parts {
+            let lanes = &mut sums.0[part * S::LANES..];
+            let mut sum = Floats::load(lanes);
+            for turn in 0..turns {
+                sum = sum + registers[(turn * height + i) * parts + part];
+            }
+            sum.store(lanes);
+        }
+    }
+}

@@ -1,0 +1,142 @@
+use super::*;
+use strata_plan::op::*;
+
+const POSITIONS: usize = 700;
+/// Each run's first position and tokens. Windows are taken back in part.
+const RUNS: [(usize, usize); 7] = [(0, 1), (1, 70), (71, 8), (74, 3), (75, 616), (691, 1), (692, 8)];
+
+fn rotated(rope: Rope, mut head: Vec<f32>, position: usize) -> Vec<f32> {
+    let pairs = rope.width as usize / 2;
+    for i in 0..pairs {
+        let (a, b) = if rope.neighbours { (2 * i, 2 * i + 1) } else { (i, i + pairs) };
+        let (sine, cosine) = (position as f64 * f64::from(rope.base).powf(-(i as f64) / pairs as f64)).sin_cos();
+        let (sine, cosine) = (sine as f32, cosine as f32);
+        (head[a], head[b]) = (head[a] * cosine - head[b] * sine, head[a] * sine + head[b] * cosine);
+    }
+    head
+}
+
+fn rounded(values: Vec<f32>) -> Vec<f32> {
+    values.into_iter().map(|value| f16::from_f32(value).to_f32()).collect()
+}
+
+/// Two key heads. If `kept` is given, three indexer heads select that many blocks of three.
+fn compare(heads: usize, width: usize, format: KvFormat, kept: Option<usize>, tolerance: f32) {
+    let (mut bench, rope) =
+        (Bench::default(), Rope { width: 12, base: 1e4, neighbours: kept.is_none(), factors: None });
+    let sizes = [2 * width, 2 * width, heads * 2 * width, 20, 3 * 20];
+    let (data, inputs) =
+        (sizes.map(|size| bench.values(POSITIONS * size)), sizes.map(|size| bench.zeros(POSITIONS * size)));
+    let (gain, output, blocks) =
+        (bench.random(width), bench.zeros(POSITIONS * heads * width / 2), bench.zeros(POSITIONS * 200));
+    let (recent, block_keys) = (bench.zeros(10 * 20), bench.zeros(POSITIONS * 10));
+    let indexer = kept.map(|_| Indexer { width: 20, block: 3, raw_keys: inputs[3], gain, recent, block_keys });
+    let selection = kept.map(|kept| Selection { heads: 3, kept: kept as u32, queries: inputs[4], gain, blocks });
+    let op = Op::Attention(Attention {
+        kv_heads: 2,
+        head_width: width as u32,
+        epsilon: 1e-6,
+        rope,
+        keys: inputs[0],
+        values: inputs[1],
+        key_gain: Some(gain),
+        cache: bench.zeros(POSITIONS * format.row_bytes(width as u32) as usize),
+        format,
+        indexer,
+        queries: Some(Queries {
+            heads: heads as u32,
+            input: inputs[2],
+            gated: true,
+            gain: None,
+            scale: 0.7,
+            selection,
+            output,
+        }),
+    });
+
+    let gain = bench.get::<f32>(gain).to_vec();
+    let head = |input: usize, index: usize| &data[input][index * width..][..width];
+    let keys: Rows = (0..2 * POSITIONS).map(|index| rotated(rope, rms(head(0, index), &gain), index / 2)).collect();
+    let block_keys = data[3].chunks_exact(60).enumerate().map(|(block, raw)| {
+        let mean: Vec<f32> = (0..20).map(|i| (raw[i] + raw[20 + i] + raw[40 + i]) / 3.0).collect();
+        rounded(rotated(rope, rms(&mean, &gain), 3 * block))
+    });
+    let block_keys: Rows = block_keys.collect();
+    let best_blocks = |position: usize, kept: usize| {
+        let queries = data[4][position * 60..][..60].chunks(20);
+        let queries: Rows = queries.map(|query| rounded(rotated(rope, rms(query, &gain), position))).collect();
+        let score = |key: &Vec<f32>| product(&queries, key).iter().map(|product| product.max(0.0)).sum();
+        let mut best = largest(&block_keys[..(position + 1) / 3].iter().map(score).collect::<Vec<f32>>(), kept);
+        best.sort();
+        best
+    };
+    let attended = |position: usize, index: usize| {
+        let positions: Vec<usize> = match kept {
+            Some(kept) => {
+                let blocks = best_blocks(position, kept).into_iter().flat_map(|block| 3 * block..3 * block + 3);
+                blocks.chain((position + 1) / 3 * 3..=position).collect()
+            }
+            None => (0..=position).collect(),
+        };
+        let query = rotated(rope, head(2, 2 * (position * heads + index)).to_vec(), position);
+        let (mut sum, mut total) = (vec![0.0; width], 0.0);
+        for row in positions.into_iter().map(|position| 2 * position + index / (heads / 2)) {
+            let weight = (0.7 * dot(&query, &keys[row])).exp();
+            vector::add_scaled(&mut sum, weight, head(1, row));
+            total += weight;
+        }
+        let gates = head(2, 2 * (position * heads + index) + 1);
+        sum.iter().zip(gates).map(|(sum, &gate)| sum / total * sigmoid(gate)).collect::<Vec<_>>()
+    };
+
+    for mut cpu in cpus(&op, 616, POSITIONS, Precision::Float) {
+        let mut bench = bench.clone();
+        for (first, tokens) in RUNS {
+            (0..5).for_each(|i| bench.set(inputs[i], &data[i][first * sizes[i]..][..tokens * sizes[i]]));
+            bench.run(&mut cpu, &op, first, tokens, tokens > 8).unwrap();
+            let found = bench.halves(output);
+            for token in (0..tokens).filter(|&token| token < 8 || token % 23 == 0 || token + 1 == tokens) {
+                if let Some(kept) = kept {
+                    let mut expected: Vec<u32> =
+                        best_blocks(first + token, kept).iter().map(|&block| block as u32).collect();
+                    expected.resize(kept, u32::MAX);
+                    assert_eq!(
+                        bench.get::<u32>(blocks)[token * kept..][..kept],
+                        expected,
+                        "position {}",
+                        first + token
+                    );
+                }
+                let expected: Vec<f32> = (0..heads).flat_map(|index| attended(first + token, index)).collect();
+                assert_close(
+                    &found[token * heads * width..][..heads * width],
+                    &expected,
+                    tolerance,
+                    &cpu,
+                    first + token,
+                );
+            }
+        }
+    }
+}
+
+#[test]
+fn dense_attention() {
+    compare(6, 42, KvFormat::F16, None, 1e-3);
+}
+
+#[test]
+fn dense_attention_over_bytes() {
+    compare(2, 96, KvFormat::Int8, None, 2.5e-2);
+}
+
+#[test]
+fn attention_over_a_few_selected_blocks() {
+    compare(38, 24, KvFormat::F16, Some(7), 1e-3);
+}
+
+/// So many that blocks with a score of zero tie at the cut, and that a single token's positions are split.
+#[test]
+fn attention_over_most_blocks() {
+    compare(4, 32, KvFormat::F16, Some(200), 1e-3);
+}
