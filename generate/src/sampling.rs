@@ -4,7 +4,7 @@
 //! survivors and one entry for all the rest, with noise that depends on the seed, the position and the token alone.
 //! So speculation cannot change a choice, and a draft that races with the same noise usually picks the same winner.
 
-use crate::{Fault, Model};
+use crate::{Error, Fault, Model};
 use std::cmp::Ordering;
 use std::collections::HashMap;
 use std::hash::{BuildHasher, RandomState};
@@ -40,6 +40,24 @@ impl Sampling {
             repetition_penalty: 1.0,
             bias: HashMap::new(),
             seed: RandomState::new().hash_one(0),
+        }
+    }
+
+    pub(crate) fn check(&self) -> Result<(), Error> {
+        let settings = [
+            ("temperature", self.temperature, 0.0, 100.0),
+            ("top_p", self.top_p, 0.0, 1.0),
+            ("min_p", self.min_p, 0.0, 1.0),
+            ("presence_penalty", self.presence_penalty, -100.0, 100.0),
+            ("frequency_penalty", self.frequency_penalty, -100.0, 100.0),
+            ("repetition_penalty", self.repetition_penalty, 0.01, 100.0),
+        ];
+        let biases = self.bias.values().map(|&bias| ("a logit_bias", bias, -100.0, 100.0));
+        match settings.into_iter().chain(biases).find(|(_, value, least, most)| !(least..=most).contains(&value)) {
+            Some((name, value, least, most)) => {
+                Err(Error::Usage(format!("{name} is {value}, and must be between {least} and {most}")))
+            }
+            None => Ok(()),
         }
     }
 
@@ -281,7 +299,7 @@ fn mass(candidates: &[Candidate], best: f32, temperature: f32) -> f64 {
 }
 
 /// Strictly between 0 and 1.
-pub(crate) fn uniform(seed: u64, position: u32, key: u32) -> f64 {
+fn uniform(seed: u64, position: u32, key: u32) -> f64 {
     fn split_mix(value: u64) -> u64 {
         let value = value.wrapping_add(0x9e37_79b9_7f4a_7c15);
         let value = (value ^ (value >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
