@@ -34,9 +34,16 @@ pub struct Cli {
     #[arg(value_name = "PLAN.sp", required_unless_present = "completions")]
     pub plan: Option<PathBuf>,
 
+    /// Answer this and end
+    #[arg(long, value_name = "TEXT", group = "mode", allow_hyphen_values = true)]
+    pub prompt: Option<String>,
+
     /// Print a shell's completion script
-    #[arg(long, value_name = "SHELL", exclusive = true)]
+    #[arg(long, value_name = "SHELL", conflicts_with_all = ["plan", "mode"])]
     pub completions: Option<clap_complete::Shell>,
+
+    #[command(flatten)]
+    pub generation: strata_generate::Options,
 
     #[command(flatten, next_help_heading = "Scoring")]
     pub scoring: Scoring,
@@ -80,6 +87,10 @@ pub struct Measuring {
     /// Also measure a decode window of this many tokens
     #[arg(long, value_name = "N", requires = "bench", value_parser = value_parser!(u32).range(1..=i64::from(MAX_WINDOW)))]
     pub window: Option<u32>,
+
+    /// Also measure generation with the guesses that --speculation allows; this reads the prompt again
+    #[arg(long, requires = "bench", conflicts_with = "profile")]
+    pub speculate: bool,
 
     /// Print a JSON object on each line
     #[arg(long, requires = "bench")]
@@ -148,6 +159,7 @@ mod tests {
         for good in [
             "p.sp",
             "--completions bash",
+            "p.sp --prompt -1+2? --max-tokens 9 --temperature 0 --seed 1 --speculation off",
             "p.sp --score t.npy --logits o.npy --step 7 --every 16 --devices 0,0",
             "p.sp --bench --profile --depths 8192,32768 --window 4 --json",
             "p.sp --self-test --tokens 9 --depths 100 --isa portable --deadline 0.5",

@@ -19,6 +19,8 @@ pub enum Error {
     Machine(String),
     #[error("{0}")]
     Fault(String),
+    #[error(transparent)]
+    Generation(#[from] strata_generate::Error),
 }
 
 impl Error {
@@ -32,6 +34,7 @@ impl Error {
             Self::File { .. } => 3,
             Self::Machine(_) => 4,
             Self::Fault(_) => 5,
+            Self::Generation(error) => error.exit_code(),
         }
     }
 }

@@ -33,7 +33,7 @@ use std::io::Write;
 use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::Instant;
-use strata_generate::Sampling;
+use strata_generate::{Engine, terminal};
 
 /// The whole of `strata-run`, on the driver that `open_driver` gives. The first argument is the program's name.
 pub fn main_with(arguments: impl IntoIterator<Item = OsString>, open_driver: OpenDriver) -> ExitCode {
@@ -57,14 +57,20 @@ fn run(cli: &Cli, open_driver: OpenDriver, started: Instant) -> Result<()> {
     } else if measuring.self_test {
         check::self_test(&mut start.executor()?, start.cpu(), measuring.tokens, &measuring.depths)
     } else if measuring.bench {
-        let options = bench::Options::new(&plan, &measuring.depths, measuring.window, measuring.json)?;
+        let options = bench::Options::new(&plan, measuring)?;
+        let (mut session, dialect) = start.session_and_dialect(&cli.generation)?;
         if measuring.profile {
-            bench::profile(&mut start.session()?, &options)
+            bench::profile(&mut session, &options)
         } else {
-            bench::bench(&mut start.session()?, &options, Sampling::recommended(&plan.text.sampling), started)
+            bench::bench(&mut session, &options, &dialect, started)
         }
     } else {
-        Err(Error::Usage("choose --score, --bench or --self-test".into()))
+        let (mut session, dialect) = start.session_and_dialect(&cli.generation)?;
+        let mut engine = Engine::new(&mut session, dialect);
+        Ok(match &cli.prompt {
+            Some(prompt) => terminal::answer(&mut engine, prompt),
+            None => terminal::chat(&mut engine),
+        }?)
     }
 }
 

@@ -1,7 +1,7 @@
 //! From a verified plan to a session that is ready: the machine, the memory, the weights and the start-up checks.
 
 use crate::driver::OpenDriver;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::executor::Executor;
 use crate::gpus::Gpus;
 use crate::host::{CpuOptions, Processor};
@@ -11,6 +11,7 @@ use crate::{check, cli, files, log, machine, weights};
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Instant;
+use strata_generate::{Dialect, Options};
 use strata_kernels::cpu::InstructionSet;
 use strata_plan::Plan;
 
@@ -73,6 +74,20 @@ impl Start<'_> {
             model.name, model.context
         ));
         Ok(Session::new(executor))
+    }
+
+    /// Builds the tokenizer and the chat template while the weights load.
+    pub fn session_and_dialect(&self, options: &Options) -> Result<(Session, Arc<Dialect>)> {
+        let text = &self.plan.text;
+        let (session, dialect) = std::thread::scope(|scope| {
+            let dialect = scope.spawn(|| Dialect::new(text, options));
+            (self.session(), dialect.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+        });
+        let dialect = dialect.map_err(|error| match error {
+            strata_generate::Error::Plan(_) => Error::file(self.path, error),
+            error => error.into(),
+        })?;
+        Ok((session?, Arc::new(dialect)))
     }
 
     fn load(&self, laps: &mut Laps) -> Result<Executor> {

@@ -5,12 +5,14 @@ mod table;
 
 pub use profile::profile;
 
+use crate::cli::Measuring;
 use crate::error::{Error, Result};
 use crate::session::Session;
 use crate::{say, stream};
 use serde::Serialize;
+use std::sync::Arc;
 use std::time::Instant;
-use strata_generate::{Model, Sampler, Sampling};
+use strata_generate::{Dialect, Engine, Event, Listener, Model, Progress, Sampler};
 use strata_plan::Plan;
 
 const DEFAULT_DEPTH: u32 = 8192;
@@ -23,14 +25,16 @@ const EXTRA_STEPS: (u32, u32) = (16, 96);
 pub struct Options {
     depths: Vec<u32>,
     window: Option<u32>,
+    speculate: bool,
     json: bool,
 }
 
 impl Options {
-    pub fn new(plan: &Plan, depths: &[u32], window: Option<u32>, json: bool) -> Result<Self> {
+    pub fn new(plan: &Plan, flags: &Measuring) -> Result<Self> {
+        let &Measuring { window, speculate, json, .. } = flags;
         let after = DECODE_STEPS.0 + DECODE_STEPS.1 + window.map_or(0, |window| EXTRA_STEPS.0 + EXTRA_STEPS.1 + window);
         let context = plan.model.context;
-        let mut depths = depths.to_vec();
+        let mut depths = flags.depths.clone();
         if depths.is_empty() {
             depths.push(DEFAULT_DEPTH.min(context.saturating_sub(after)).max(1));
         }
@@ -44,7 +48,7 @@ impl Options {
                  choose smaller --depths, or build a plan with `--ctx {needed}`"
             )));
         }
-        Ok(Self { depths, window, json })
+        Ok(Self { depths, window, speculate, json })
     }
 }
 
@@ -59,6 +63,15 @@ struct Line {
     window: Option<WindowCost>,
     #[serde(flatten)]
     draft: Option<DraftCost>,
+    #[serde(flatten)]
+    speculation: Option<Speculation>,
+}
+
+#[derive(Serialize)]
+struct Speculation {
+    speculative_decode: f64,
+    drafted: u32,
+    accepted: u32,
 }
 
 /// Ratios are to the time of a decode step.
@@ -87,6 +100,9 @@ impl std::fmt::Display for Line {
         }
         if let Some(DraftCost { draft_ms, draft_ratio }) = self.draft {
             write!(out, ", draft token {draft_ms} ms ({draft_ratio} steps)")?;
+        }
+        if let Some(Speculation { speculative_decode, drafted, accepted }) = self.speculation {
+            write!(out, ", with speculation {speculative_decode} tokens/s ({accepted} of {drafted} guesses right)")?;
         }
         Ok(())
     }
@@ -132,8 +148,8 @@ fn decode(session: &mut Session, sampler: &mut Sampler, tokens: u32) -> Result<(
 }
 
 /// `started` is when the process began.
-pub fn bench(session: &mut Session, options: &Options, sampling: Sampling, started: Instant) -> Result<()> {
-    let sampler = &mut Sampler::new(sampling);
+pub fn bench(session: &mut Session, options: &Options, dialect: &Arc<Dialect>, started: Instant) -> Result<()> {
+    let sampler = &mut Sampler::new(dialect.completion(Vec::new())?.sampling);
     decode(session, sampler, 1)?;
     let start_s = rounded(started.elapsed().as_secs_f64(), 1);
     read_prompt(session, 1 + session.capacities().chunk.min(options.depths[0] / 2))?;
@@ -158,6 +174,7 @@ pub fn bench(session: &mut Session, options: &Options, sampling: Sampling, start
             start_s,
             window: None,
             draft: None,
+            speculation: None,
         };
         if session.capacities().drafts && session.position() + 2 <= session.capacities().context {
             let guesses = stream::tokens(0..EXTRA_STEPS.0 + EXTRA_STEPS.1, session.capacities().vocabulary);
@@ -169,9 +186,35 @@ pub fn bench(session: &mut Session, options: &Options, sampling: Sampling, start
             let (window_ms, window_ratio) = cost(mean_seconds(EXTRA_STEPS, |_| decode(session, sampler, window))?);
             line.window = Some(WindowCost { window, window_ms, window_ratio });
         }
+        if options.speculate {
+            line.speculation = Some(speculate(session, dialect, depth)?);
+        }
         print(&line, options.json)?;
     }
     Ok(())
+}
+
+struct Deaf;
+
+impl Listener for Deaf {
+    fn event(&mut self, _: Event) {}
+
+    fn proceed(&mut self, _: Progress) -> bool {
+        true
+    }
+}
+
+/// Lets the model continue the stream from `depth`, as it would for a request.
+fn speculate(session: &mut Session, dialect: &Arc<Dialect>, depth: u32) -> Result<Speculation> {
+    let mut request = dialect.completion(stream::tokens(0..depth, session.capacities().vocabulary))?;
+    (request.max_tokens, request.ignore_end) = (Some(DECODE_STEPS.0 + DECODE_STEPS.1), true);
+    session.reset()?;
+    let outcome = Engine::new(session, dialect.clone()).run(request, &mut Deaf)?;
+    Ok(Speculation {
+        speculative_decode: rounded(outcome.decode_speed(), 1),
+        drafted: outcome.drafted_tokens,
+        accepted: outcome.accepted_tokens,
+    })
 }
 
 fn used_vram(session: &Session) -> Option<u64> {

@@ -8,6 +8,9 @@ use bytemuck::Zeroable;
 use strata_plan::abi::{Control, KernelParameters};
 use strata_plan::{Access, Action, Count, Extent, Launch, Plan, Program, Queue, Step};
 
+/// The first driver whose graphs can hold an early launch. On an older one, kernels just run one after another.
+const EARLY_LAUNCH_DRIVER: u32 = 12030;
+
 pub enum Command {
     /// A host operation, which the executor runs itself, or a hand-off from the host, which the order of issue gives.
     Nothing,
@@ -67,7 +70,7 @@ pub fn prepare(plan: &Plan, program: &Program, gpus: &Gpus, memory: &Memory) -> 
                     grid: [0; 3],
                     threads: kernel.threads,
                     dynamic_shared_bytes: kernel.dynamic_shared_bytes,
-                    early: starts_early(program, index, launch),
+                    early: gpus.driver_version >= EARLY_LAUNCH_DRIVER && starts_early(program, index, launch),
                 };
                 Command::Launch { lane, config, grid: launch.grid, parameters }
             }
