@@ -309,3 +309,6 @@ fn uniform(seed: u64, position: u32, key: u32) -> f64 {
     let bits = split_mix(split_mix(seed) ^ split_mix((u64::from(position) << 32) | u64::from(key)));
     ((bits >> 12) as f64 + 0.5) / (1u64 << 52) as f64
 }
+
+#[cfg(test)]
+mod tests;
