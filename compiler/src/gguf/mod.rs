@@ -103,8 +103,12 @@ impl Gguf {
         self.tensors.range(prefix.clone()..).next().is_some_and(|(name, _)| name.starts_with(&prefix))
     }
 
+    pub fn has_draft_block(&self) -> bool {
+        self.tensors.keys().any(|name| name.contains(".nextn."))
+    }
+
     pub fn is_draft(&self) -> bool {
-        !self.has_layer(0) && self.tensors.keys().any(|name| name.contains(".nextn."))
+        !self.has_layer(0) && self.has_draft_block()
     }
 
     pub fn error(&self, cause: impl Display) -> Error {

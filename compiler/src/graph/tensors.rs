@@ -123,11 +123,12 @@ impl Builder<'_> {
         let [file, _] = self.files;
         let layers = self.graph.programs.iter().flat_map(|program| &program.operations);
         let last_layer = layers.filter_map(|operation| operation.layer).max();
+        let has_draft_block = file.has_draft_block();
         let spare = |name: &str| {
             let layer = name.strip_prefix("blk.").and_then(|rest| rest.split_once('.')?.0.parse::<u32>().ok());
             // Draft blocks that are not in use, or whose place a draft file takes.
             let replaced = draft_file.is_some() && layer == last_layer;
-            let unused = layer > last_layer && file.tensors.keys().any(|name| name.contains(".nextn."));
+            let unused = has_draft_block && layer > last_layer;
             replaced || unused || self.known.iter().any(|known| known.contains(name))
         };
         let copied = |name: &str| name.starts_with("token_embd.") || name.starts_with("output.");
