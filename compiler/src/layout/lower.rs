@@ -54,7 +54,9 @@ pub(super) fn lower(model: &Model, target: &Target, options: &Options, chunk: u3
             }
         };
         for index in steps.iter().filter(|step| step.queue == Queue::Host).filter_map(|step| step.operation) {
-            let bytes = cpu::workspace_bytes(&operations[index as usize].op, capacity, options.context);
+            let Operation { name, op, .. } = &operations[index as usize];
+            cpu::check(op).map_err(|cause| model.file.error(format!("its {name} is not supported: {cause}")))?;
+            let bytes = cpu::workspace_bytes(op, capacity, options.context);
             lowered.workspace_bytes = lowered.workspace_bytes.max(bytes);
         }
         lowered.programs.push(Program { kind, capacity, operations, steps });
