@@ -50,6 +50,14 @@ DEVICE u32 warp_max_unsigned(u32 value) {
     return value;
 #endif
 }
+DEVICE u32 warp_sum_unsigned(u32 value) {
+#if HAS_ASYNC_COPY
+    return __reduce_add_sync(~0u, value);
+#else
+    UNROLL for (u32 mask = 16; mask; mask /= 2) value += shuffle_xor(value, mask);
+    return value;
+#endif
+}
 
 DEVICE u32 shared_atomic_add(u32* address, u32 value) { return atomicAdd(address, value); }
 // Returns what was there. Only ever reached on a fault, so it may be slow; the address is host memory.
@@ -72,12 +80,20 @@ DEVICE u32 mask_and_fill(u32 value, u32 mask, u32 fill) {
 
 DEVICE float as_float(u32 bits) { return __uint_as_float(bits); }
 DEVICE u32 as_bits(float value) { return __float_as_uint(value); }
-DEVICE float exponential(float value) { return __expf(value); }
+DEVICE float exponential(float value) {
+    float result;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(value * 1.44269504f));
+    return result;
+}
 DEVICE float logarithm(float value) { return logf(value); }
 DEVICE float log_one_plus(float value) { return log1pf(value); }
 DEVICE float square_root(float value) { return sqrtf(value); }
 DEVICE float inverse_root(float value) { return rsqrtf(value); }
-DEVICE float divide_roughly(float a, float b) { return __fdividef(a, b); }
+DEVICE float divide_roughly(float a, float b) {
+    float inverse;
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(b));
+    return a * inverse;
+}
 DEVICE float maximum(float a, float b) { return fmaxf(a, b); }
 DEVICE float magnitude(float value) { return fabsf(value); }
 DEVICE int round_to_int(float value) { return __float2int_rn(value); }

@@ -134,7 +134,7 @@ impl Lowered {
     }
 
     fn launch(&mut self, operation: Option<u32>, call: Call, follows_launch: bool) -> Step {
-        let Call { kernel, grid, scalars, early, traffic, flops_per_token, accesses } = call;
+        let Call { kernel, grid, scalars, early, traffic, flops_per_token, accesses, .. } = call;
         let launch = Launch {
             kernel: self.kernel(kernel),
             grid,

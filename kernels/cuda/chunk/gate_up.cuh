@@ -1,0 +1,25 @@
+// silu(gate input) * (up input) for a chunk, as f16. An expert's results stand in the order of their batches.
+#include "chunk/batch.cuh"
+#include "chunk/panel.cuh"
+
+ENTRY {
+    Memory memory(parameters);
+    stage_codebook<Gate>();
+    stage_codebook<Up>();
+    memory.wait();
+    const Batch batch = Batch::of_block(memory);
+    if (batch.count == 0) return;
+    const u32 tile = block_x() * WARPS + warp();
+    const Place gate{WEIGHTS, batch.blob}, up{present(BATCHES) ? WEIGHTS : UP_WEIGHTS, batch.blob + UP_AT};
+    const float gate_factor = factor_of<Gate>(memory, gate), up_factor = factor_of<Up>(memory, up);
+    Activations<Gate::COLUMNS> activations(memory, INPUT, batch.count, [&](u32 token) {
+        return present(BATCHES) ? batch.pick(memory, token) / USED : batch.first + token;
+    });
+    Sums sums;
+    multiply_panel<Gate, Up>(sums, activations, {memory, gate, tile}, {memory, up, tile}, tile >= TILES_OF<Gate>);
+    if (tile >= TILES_OF<Gate>) return;
+    each_token(sums, batch.count, [&](u32 token, auto gates, auto ups) {
+        const auto hidden = [&](u32 i) { return silu(gates[i] * gate_factor) * ups[i] * up_factor; };
+        memory.store<u16>(OUTPUT, (batch.first + token) * Gate::ROWS + row_in(tile), make_pair(hidden(0), hidden(1)));
+    });
+}

@@ -1,0 +1,81 @@
+// A delta net's state in registers: eight neighbouring lanes share two value components, each an eighth of the keys.
+#pragma once
+#include "math.cuh"
+
+constexpr u32 JOURNAL_ENTRY = 2 * HEAD_WIDTH + 4, JOURNAL_WORDS = 4 + MAX_WINDOW * JOURNAL_ENTRY;
+using Two = Vector<float, 2>;
+
+// This lane's share of a query or key.
+struct KeyShare {
+    static constexpr u32 QUADS = HEAD_WIDTH / 32;
+    Floats at[QUADS];
+
+    static DEVICE u32 component(u32 quad) { return 32 * quad + 4 * (lane() % 8); }
+
+    static DEVICE KeyShare of(const float* head) {
+        KeyShare share;
+        UNROLL for (u32 quad = 0; quad < QUADS; ++quad) share.at[quad] = *(const Floats*)(head + component(quad));
+        return share;
+    }
+
+    DEVICE float dot_with(const KeyShare& other) const {
+        float sums[2] = {};
+        UNROLL for (u32 quad = 0; quad < QUADS; ++quad)
+            UNROLL for (u32 i = 0; i < 4; ++i) sums[i % 2] += at[quad][i] * other.at[quad][i];
+        return sum_lanes<8>(sums[0] + sums[1]);
+    }
+};
+
+class DeltaState {
+  public:
+    DEVICE DeltaState(Memory& memory, u32 head, u32 column) : memory(memory), start((head * HEAD_WIDTH + column) * HEAD_WIDTH) {
+        each([&](Floats& quad, u32 index) { quad = memory.load<float, 4>(STATE, index); });
+    }
+
+    DEVICE void store() {
+        each([&](Floats& quad, u32 index) { memory.store<float>(STATE, index, quad); });
+    }
+
+    DEVICE Two read(const KeyShare& key) const { return {columns[0].dot_with(key), columns[1].dot_with(key)}; }
+
+    DEVICE void apply(const KeyShare& key, Two error, float decay) {
+        UNROLL for (u32 j = 0; j < 2; ++j)
+            UNROLL for (u32 quad = 0; quad < KeyShare::QUADS; ++quad)
+                columns[j].at[quad] = columns[j].at[quad] * decay + key.at[quad] * error[j];
+    }
+
+    // One token's update. Returns its `e`.
+    DEVICE Two learn(const KeyShare& key, Two value, float decay, float beta) {
+        const Two known = read(key), error{beta * (value[0] - decay * known[0]), beta * (value[1] - decay * known[1])};
+        apply(key, error, decay);
+        return error;
+    }
+
+    // Applies the journal's entries that were not taken back, and returns how many.
+    DEVICE u32 settle(const float* journal, u32 column) {
+        const u32 count = smaller(smaller(memory.control.position - as_bits(journal[0]), as_bits(journal[1])), MAX_WINDOW);
+        NO_UNROLL for (u32 i = 0; i < count; ++i) {
+            const float* entry = journal + 4 + i * JOURNAL_ENTRY;
+            apply(KeyShare::of(entry), *(const Two*)(entry + HEAD_WIDTH + column), entry[2 * HEAD_WIDTH]);
+        }
+        return count;
+    }
+
+  private:
+    Memory& memory;
+    const u32 start;
+    KeyShare columns[2];
+
+    template <class Action> DEVICE void each(Action action) {
+        UNROLL for (u32 j = 0; j < 2; ++j)
+            UNROLL for (u32 quad = 0; quad < KeyShare::QUADS; ++quad)
+                action(columns[j].at[quad], start + j * HEAD_WIDTH + KeyShare::component(quad));
+    }
+};
+
+// The block then passes a barrier.
+DEVICE void stage_journal(Memory& memory, u32 head, float* journal) {
+    for (u32 i = 4 * thread_index(); i < JOURNAL_WORDS; i += 4 * THREADS)
+        memory.copy_to_shared(journal + i, JOURNAL, 4 * (head * JOURNAL_WORDS + i));
+    close_copy_batch();
+}

@@ -1,0 +1,70 @@
+// Small arithmetic, and sums over a warp or a block.
+#pragma once
+#include "memory.cuh"
+
+constexpr u32 WARPS = THREADS / 32;
+constexpr float LOWEST = -3.0e38f;
+
+constexpr u32 smaller(u32 a, u32 b) { return a < b ? a : b; }
+constexpr u32 larger(u32 a, u32 b) { return a < b ? b : a; }
+constexpr u32 divide_up(u32 a, u32 b) { return (a + b - 1) / b; }
+
+DEVICE u32 lane() { return thread_index() % 32; }
+DEVICE u32 warp() { return thread_index() / 32; }
+
+template <class Element> DEVICE Element* shared_at(u32 offset) { return (Element*)(shared_memory() + offset); }
+
+DEVICE float sigmoid(float x) { return divide_roughly(1, 1 + exponential(-x)); }
+DEVICE float silu(float x) { return x * sigmoid(x); }
+DEVICE float softplus(float x) { return x > 20 ? x : log_one_plus(exponential(x)); }
+
+DEVICE float exchange(float value, u32 mask) { return as_float(shuffle_xor(as_bits(value), mask)); }
+
+// Over each run of LANES neighbouring lanes.
+template <u32 LANES = 32> DEVICE float sum_lanes(float value) {
+    UNROLL for (u32 mask = LANES / 2; mask; mask /= 2) value += exchange(value, mask);
+    return value;
+}
+template <u32 LANES = 32> DEVICE float max_lanes(float value) {
+    UNROLL for (u32 mask = LANES / 2; mask; mask /= 2) value = maximum(value, exchange(value, mask));
+    return value;
+}
+
+// `room` holds WARPS floats, and may be used again at once.
+DEVICE float sum_block(float value, float* room) {
+    value = sum_lanes(value);
+    if (lane() == 0) room[warp()] = value;
+    sync_block();
+    value = 0;
+    UNROLL for (u32 other = 0; other < WARPS; ++other) value += room[other];
+    sync_block();
+    return value;
+}
+
+// The sum of `value` over the threads before this one. `room` holds WARPS words, free again after the next barrier.
+DEVICE u32 sum_before(u32 value, u32* room) {
+    u32 through = value;
+    UNROLL for (u32 distance = 1; distance < 32; distance *= 2) {
+        const u32 other = shuffle(through, (lane() - distance) % 32);
+        if (lane() >= distance) through += other;
+    }
+    if (lane() == 31) room[warp()] = through;
+    sync_block();
+    return through - value + warp_sum_unsigned(lane() < warp() ? room[lane()] : 0);
+}
+
+DEVICE float dot(Floats a, Floats b) { return a[0] * b[0] + a[1] * b[1] + (a[2] * b[2] + a[3] * b[3]); }
+DEVICE Floats operator*(Floats a, Floats b) { return {a[0] * b[0], a[1] * b[1], a[2] * b[2], a[3] * b[3]}; }
+DEVICE Floats operator*(Floats a, float b) { return a * Floats{b, b, b, b}; }
+DEVICE Floats operator+(Floats a, Floats b) { return {a[0] + b[0], a[1] + b[1], a[2] + b[2], a[3] + b[3]}; }
+
+using FourHalves = Vector<u32, 2>;
+DEVICE FourHalves to_halves(Floats values) { return {make_pair(values[0], values[1]), make_pair(values[2], values[3])}; }
+DEVICE Floats to_floats(u32 first, u32 second) { return {low_of(first), high_of(first), low_of(second), high_of(second)}; }
+
+// Orders as the floats do, with both zeros equal, and is never 0.
+DEVICE u32 sort_key(float value) {
+    const u32 bits = as_bits(value + 0.0f);
+    return larger(bits >> 31 ? ~bits : bits | 0x80000000, 1);
+}
+DEVICE float from_sort_key(u32 key) { return as_float(key >> 31 ? key & 0x7fffffff : ~key); }

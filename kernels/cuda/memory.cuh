@@ -1,0 +1,121 @@
+// The only way from a kernel to global memory: arguments by index, guards, and the tests of a checked build.
+#pragma once
+#include "prelude.cuh"
+
+template <class Element, u32 COUNT> struct alignas(sizeof(Element) * COUNT) Vector {
+    Element at[COUNT];
+    DEVICE Element& operator[](u32 index) { return at[index]; }
+    DEVICE const Element& operator[](u32 index) const { return at[index]; }
+};
+using Floats = Vector<float, 4>;
+// Eight f16.
+using Pairs = Vector<u32, 4>;
+
+// Indices count elements of the named type, also where several are moved at once.
+class Memory {
+  public:
+    // Valid after wait().
+    Control control{};
+
+    DEVICE explicit Memory(const Parameters& parameters) : parameters(parameters) { let_later_kernels_start(); }
+
+    DEVICE ~Memory() {
+        if (CHECKED && overrun.kind) report(overrun.kind, overrun.argument, overrun.index, overrun.limit);
+    }
+
+    // Arguments past the kernel's own are weights that later kernels will want.
+    DEVICE void wait() {
+        wait_for_earlier_kernels();
+        control = *(const Control*)parameters.addresses[0];
+        const u32 blocks = blocks_x() * blocks_y() * blocks_z();
+        const u32 block = (block_z() * blocks_y() + block_y()) * blocks_x() + block_x();
+        if (HAS_DEPENDENT_LAUNCH && thread_index() != THREADS - 1) return;
+        NO_UNROLL for (u32 hint = OWN_ARGUMENTS; hint < parameters.argument_count; ++hint)
+            prefetch_share(hint, 0, (u32)parameters.bounds[hint].fixed, block, blocks);
+    }
+
+    // The whole block asks for its share of a range.
+    DEVICE void prefetch_share(u32 argument, u64 offset, u32 bytes, u32 share, u32 shares) {
+        const u32 size = ((bytes - 1) / shares / 512 + 1) * 512, begin = share * size;
+        if (begin + 16 > bytes) return;
+        const u32 length = (bytes - begin < size ? bytes - begin : size) / 16 * 16;
+        const u8* start = parameters.addresses[argument] + offset + begin;
+        if (!HAS_DEPENDENT_LAUNCH)
+            for (u32 at = thread_index() * 128; at < length; at += THREADS * 128) prefetch_to_l2(start + at, 16);
+        else if (thread_index() == THREADS - 1)
+            prefetch_to_l2(start, length);
+    }
+
+    // One thread asks for a few lines.
+    DEVICE void prefetch(u32 argument, u64 offset, u32 bytes) {
+        if (allows(argument, offset, bytes, false)) prefetch_to_l2(parameters.addresses[argument] + offset, bytes);
+    }
+
+    DEVICE u32 scalar(u32 index) const { return parameters.scalars[index]; }
+
+    // For every index that comes from data, in every build. The caller skips the access if this is false.
+    DEVICE bool guard(u32 argument, u64 index, u64 limit) {
+        if (index >= limit) report(FAULT_INDEX, argument, index, limit);
+        return index < limit;
+    }
+
+    template <class Element> DEVICE Element load(u32 argument, u64 index) { return load<Element, 1>(argument, index)[0]; }
+
+    template <class Element, u32 COUNT> DEVICE Vector<Element, COUNT> load(u32 argument, u64 index) {
+        return load_as<Vector<Element, COUNT>>(argument, index * sizeof(Element));
+    }
+
+    DEVICE Pairs load_halves(u32 argument, u64 index) { return load_as<Pairs>(argument, 2 * index); }
+
+    template <class Value> DEVICE Value load_as(u32 argument, u64 offset) {
+        if (!allows(argument, offset, sizeof(Value), false)) return {};
+        return *(const Value*)(parameters.addresses[argument] + offset);
+    }
+
+    template <class Element, class Value> DEVICE void store(u32 argument, u64 index, Value value) {
+        const u64 offset = index * sizeof(Element);
+        if (allows(argument, offset, sizeof(Value), true)) *(Value*)(parameters.addresses[argument] + offset) = value;
+    }
+
+    DEVICE void store_half(u32 argument, u64 index, float value) { store<u16>(argument, index, (u16)make_pair(value, 0)); }
+
+    template <u32 COUNT> DEVICE void load_weights(u32 (&words)[COUNT], u32 argument, u64 offset) {
+        load_weight_words(words, weight_address(argument, offset, 4 * COUNT));
+    }
+
+    DEVICE u32 load_weight_bytes(u32 argument, u64 offset) { return load_weight_u16(weight_address(argument, offset, 2)); }
+
+    // 16 bytes to shared memory, or zeros if they are not `wanted`.
+    DEVICE void copy_to_shared(void* destination, u32 argument, u64 offset, bool wanted = true) {
+        const u8* base = parameters.addresses[argument];
+        start_copy(destination, wanted && allows(argument, offset, 16, false) ? base + offset : nullptr, base);
+    }
+
+  private:
+    const Parameters& parameters;
+    Fault overrun{};
+
+    DEVICE const u8* weight_address(u32 argument, u64 offset, u32 bytes) {
+        return parameters.addresses[argument] + (allows(argument, offset, bytes, false) ? offset : 0);
+    }
+
+    DEVICE bool allows(u32 argument, u64 offset, u32 bytes, bool write) {
+        if (!CHECKED) return true;
+        const Bound& bound = parameters.bounds[argument];
+        const u64 limit = bound.fixed + (u64)bound.per_token * control.tokens +
+                          (u64)bound.per_span * ((control.position + control.tokens) / bound.span);
+        const bool outside = offset > limit || offset + bytes > limit;
+        if (!outside && (!write || bound.writable)) return true;
+        overrun = {outside ? FAULT_BOUNDS : FAULT_READ_ONLY, 0, argument, 0, outside ? offset + bytes : offset, limit};
+        return false;
+    }
+
+    DEVICE void report(u32 kind, u32 argument, u64 index, u64 limit) const {
+        Fault* fault = parameters.fault;
+        if (atomic_exchange_if_zero(&fault->kind, kind) != 0) return;
+        fault->step = parameters.step;
+        fault->argument = argument;
+        fault->index = index;
+        fault->limit = limit;
+    }
+};

@@ -1,0 +1,51 @@
+// The first half of a hyper-connection. The matrices have too few rows to fill a GPU, so a block takes one tile of one
+// slice of one stream, and a warp 128 columns of that. A stream's norm is a factor of its share of the sum, so it can
+// wait for mix_up: this leaves each slice's sums in PARTIAL [slice][token][PARTIAL_ROWS], and in SQUARES its squares.
+#include "window/strip.cuh"
+
+template <class M> DEVICE void slice_product(Memory& memory, u32 matrix, u32 tile) {
+    const u32 stream = block_y() / SLICES, first = (block_y() % SLICES * WARPS + warp()) * 128;
+    const u32 own = stream * WIDTH + first + 4 * lane();
+    const bool inside = first + 4 * lane() < WIDTH;
+    Strip<M, 1, 1, TOKENS> strip(memory, {matrix}, tile, (stream * WIDTH + first) / 32, (stream + 1) * WIDTH / 32);
+    const Floats gain = inside ? memory.load<float, 4>(GAIN, own) : Floats{};
+    const float factor = factor_of<M>(memory, {matrix});
+    stage_codebooks<M>();
+    memory.wait();
+
+    constexpr u32 STAGED_ROW = 128 + 8;
+    u16* staged = shared_at<u16>(STAGED_AT) + warp() * TOKENS * STAGED_ROW;
+    float* sums = shared_at<float>(SUMS_AT);
+    float* squares = shared_at<float>(SQUARES_AT);
+    // Brings a warp's values near 1 before they are rounded to f16, whatever the residual's size.
+    const auto size_of = [](float square) { return square + 1e-30f; };
+    Floats x[TOKENS];
+    UNROLL for (u32 token = 0; token < TOKENS; ++token)
+        x[token] = inside ? memory.load<float, 4>(RESIDUAL, token * STREAMS * WIDTH + own) : Floats{};
+    UNROLL for (u32 token = 0; token < TOKENS; ++token) {
+        const float square = sum_lanes(dot(x[token], x[token]));
+        *(FourHalves*)(staged + token * STAGED_ROW + 4 * lane()) = to_halves(x[token] * gain * (8 * inverse_root(size_of(square))));
+        if (lane() == 0) squares[warp() * TOKENS + token] = square;
+    }
+    sync_warp();
+    strip.multiply([&](u32 token, u32 column) { return *(Pairs*)(staged + token * STAGED_ROW + (column - stream * WIDTH - first)); },
+                   sums + warp() * TOKENS * 16, 16);
+    sync_block();
+
+    for (u32 i = thread_index(); i < 16 * TOKENS; i += THREADS) {
+        float sum = 0, square = 0;
+        UNROLL for (u32 part = 0; part < WARPS; ++part) {
+            const float own_square = squares[part * TOKENS + i / 16], size = size_of(own_square);
+            sum += sums[part * TOKENS * 16 + i] * (size * inverse_root(size));
+            square += own_square;
+        }
+        memory.store<float>(PARTIAL, (block_y() * TOKENS + i / 16) * PARTIAL_ROWS + 16 * block_x() + i % 16, sum * factor / 8);
+        if (block_x() == 0 && i % 16 == 0) memory.store<float>(SQUARES, i / 16 * STREAMS * SLICES + block_y(), square);
+    }
+}
+
+ENTRY {
+    Memory memory(parameters);
+    if (block_x() < TILES_OF<Down>) slice_product<Down>(memory, DOWN, block_x());
+    else if constexpr (present(INJECT)) slice_product<Inject>(memory, INJECT, block_x() - TILES_OF<Down>);
+}

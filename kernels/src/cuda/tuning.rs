@@ -1,0 +1,131 @@
+//! Every tile and launch choice, by architecture family, derived from the multiprocessor count and shared memory.
+
+use super::kernel::{REGISTER_FILE, staged_codebook_bytes};
+use crate::weights::layout::Layout;
+use strata_plan::op::Shape;
+use strata_plan::{Device, WeightType};
+
+#[derive(Clone, Copy, Debug)]
+pub struct Tuning {
+    pub mma_depth: u32,
+    pub async_copy: bool,
+    pub dependent_launch: bool,
+    pub multiprocessors: u32,
+    pub threads_per_multiprocessor: u32,
+    shared_bytes: u32,
+    /// Bytes that one launch of a window fetches into L2 for later ones, and how far ahead of use they may be.
+    pub prefetch_quota: u64,
+    pub prefetch_reach: u64,
+}
+
+/// A window's product: how many warps divide a tile's columns, and what each may hold.
+#[derive(Clone, Copy, Debug)]
+pub struct Split {
+    pub warps: u32,
+    pub registers: u32,
+    /// Of those, the registers for weights that are on their way, for each matrix.
+    pub weight_registers: u32,
+}
+
+/// A chunk's product: each warp takes two tiles of weights against all of the block's tokens.
+#[derive(Clone, Copy, Debug)]
+pub struct Panel {
+    pub warps: u32,
+    pub tokens: u32,
+    pub stages: u32,
+    pub registers: u32,
+}
+
+impl Panel {
+    pub fn stage_bytes(self) -> u32 {
+        self.stages * self.tokens * 256
+    }
+}
+
+pub fn knob(name: &str, default: u32) -> u32 {
+    std::env::var(name).ok().and_then(|value| value.parse().ok()).unwrap_or(default)
+}
+
+impl Tuning {
+    pub fn of(device: &Device) -> Self {
+        // Prefetching pays only where L2 holds a few launches' weights beside what is in use.
+        let (mma_depth, threads_per_multiprocessor, prefetch_reach) = match device.arch {
+            ..75 => (0, 2048, 0),
+            75..80 => (8, 1024, 0),
+            80 | 90..120 => (16, 2048, u64::from(knob("REACH", 24)) << 20),
+            81..=88 => (16, 1536, 0),
+            _ => (16, 1536, 12 << 20),
+        };
+        Self {
+            mma_depth,
+            async_copy: device.arch >= 80,
+            dependent_launch: device.arch >= 90,
+            multiprocessors: device.multiprocessors,
+            threads_per_multiprocessor,
+            shared_bytes: device.shared_bytes_per_block,
+            prefetch_quota: prefetch_reach.min(u64::from(knob("QUOTA", 10)) << 20),
+            prefetch_reach,
+        }
+    }
+
+    /// For `blocks` blocks whose warps each hold `strips` of the `shapes` at once: enough warps to fill the GPU.
+    pub fn split(&self, shapes: &[Shape], strips: u32, blocks: u32) -> Split {
+        let widest = shapes.iter().map(|shape| slot_registers(shape.format)).max().unwrap_or(0);
+        let weight_registers = knob("WREGS", 28) / strips;
+        let registers = (strips * widest.max(weight_registers) + knob("OREGS", 36)).next_multiple_of(8);
+        let steps = shapes.iter().map(|shape| shape.columns.div_ceil(128)).max().unwrap_or(1);
+        let most = (REGISTER_FILE / registers / 128 * 4).min(knob("MAXW", 20));
+        let wanted = (self.multiprocessors * knob("FILL", 32) / blocks).max(steps.div_ceil(8)).max(4).min(most);
+        Split { warps: steps.div_ceil(steps.div_ceil(wanted)), registers, weight_registers }
+    }
+
+    /// Many tokens for each decoded weight, with the multiprocessor to itself.
+    pub fn dense_panel(&self, shapes: &[Shape], warps_wanted: u32) -> Panel {
+        let roomy = self.shared_bytes > 96 << 10
+            && self.mma_depth == 16
+            && shapes.iter().all(|shape| shape.format != WeightType::F32);
+        if roomy && warps_wanted >= 8 && knob("DTOK", 128) == 128 {
+            return self.panel(shapes, knob("DWARPS", 8), 128, 255);
+        }
+        self.small_panel(shapes, warps_wanted.clamp(4, 8))
+    }
+
+    /// Fewer tokens and two blocks side by side, so that one works while the other starts or ends.
+    pub fn small_panel(&self, shapes: &[Shape], warps: u32) -> Panel {
+        let widest = shapes.iter().map(|shape| slot_registers(shape.format)).max().unwrap_or(0);
+        self.panel(
+            shapes,
+            warps,
+            64,
+            if widest <= knob("SMALLW", 10) {
+                128
+            } else if widest <= 32 {
+                168
+            } else {
+                255
+            },
+        )
+    }
+
+    /// Experts see few tokens each, so their batches are small.
+    pub fn expert_panel(&self, shapes: &[Shape]) -> Panel {
+        if knob("ETOK", 64) == 128 {
+            self.panel(shapes, 8, 128, 255)
+        } else {
+            self.small_panel(shapes, knob("EWARPS", 8))
+        }
+    }
+
+    pub fn panel(&self, shapes: &[Shape], warps: u32, tokens: u32, registers: u32) -> Panel {
+        let blocks = (REGISTER_FILE / (32 * warps * registers)).max(1);
+        let tables = shapes.iter().map(|shape| staged_codebook_bytes(shape.format)).sum::<u32>() + 2048;
+        let stages = ((self.shared_bytes / blocks).saturating_sub(tables) / (256 * tokens)).clamp(2, knob("STAGES", 3));
+        Panel { warps, tokens, stages, registers }
+    }
+}
+
+/// What one lane's share of 128 columns of one tile takes.
+fn slot_registers(format: WeightType) -> u32 {
+    let layout = Layout::of(format);
+    4 * layout.code_lines + (layout.extra + layout.block_extra + layout.scale) / 2 + layout.sub.min(1)
+}
