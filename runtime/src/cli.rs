@@ -38,12 +38,19 @@ pub struct Cli {
     #[arg(long, value_name = "TEXT", group = "mode", allow_hyphen_values = true)]
     pub prompt: Option<String>,
 
+    /// Serve the OpenAI and Anthropic APIs, and a chat page
+    #[arg(long, group = "mode")]
+    pub serve: bool,
+
     /// Print a shell's completion script
     #[arg(long, value_name = "SHELL", conflicts_with_all = ["plan", "mode"])]
     pub completions: Option<clap_complete::Shell>,
 
     #[command(flatten)]
     pub generation: strata_generate::Options,
+
+    #[command(flatten)]
+    pub server: strata_server::Options,
 
     #[command(flatten, next_help_heading = "Scoring")]
     pub scoring: Scoring,
@@ -160,6 +167,7 @@ mod tests {
             "p.sp",
             "--completions bash",
             "p.sp --prompt -1+2? --max-tokens 9 --temperature 0 --seed 1 --speculation off",
+            "p.sp --serve --host ::1 --port 0 --api-key k",
             "p.sp --score t.npy --logits o.npy --step 7 --every 16 --devices 0,0",
             "p.sp --bench --profile --depths 8192,32768 --window 4 --json",
             "p.sp --self-test --tokens 9 --depths 100 --isa portable --deadline 0.5",
@@ -168,6 +176,7 @@ mod tests {
         }
         for bad in [
             "--bench",
+            "p.sp --serve --prompt hello",
             "p.sp --bench --self-test",
             "p.sp --score t.npy",
             "p.sp --score t.npy --logits o.npy --every 0",

@@ -65,11 +65,13 @@ fn run(cli: &Cli, open_driver: OpenDriver, started: Instant) -> Result<()> {
             bench::bench(&mut session, &options, &dialect, started)
         }
     } else {
+        let listener = cli.serve.then(|| cli.server.bind()).transpose()?;
         let (mut session, dialect) = start.session_and_dialect(&cli.generation)?;
         let mut engine = Engine::new(&mut session, dialect);
-        Ok(match &cli.prompt {
-            Some(prompt) => terminal::answer(&mut engine, prompt),
-            None => terminal::chat(&mut engine),
+        Ok(match (listener, &cli.prompt) {
+            (Some(listener), _) => strata_server::serve(&mut engine, listener, &plan.model.name),
+            (None, Some(prompt)) => terminal::answer(&mut engine, prompt),
+            (None, None) => terminal::chat(&mut engine),
         }?)
     }
 }
