@@ -60,6 +60,12 @@ pub fn size(bytes: u64) -> String {
     }
 }
 
+/// What [`parse_size`] reads back as the same number.
+pub fn exact_size(bytes: u64) -> String {
+    let unit = [(GIB, "GiB"), (MIB, "MiB")].into_iter().find(|(unit, _)| bytes.is_multiple_of(*unit));
+    unit.map_or(format!("{bytes}B"), |(unit, name)| format!("{}{name}", bytes / unit))
+}
+
 /// `262,144`.
 pub fn grouped(number: impl Into<u64>) -> String {
     indicatif::HumanCount(number.into()).to_string()
@@ -75,7 +81,9 @@ mod tests {
             assert_eq!(parse_size(text), Ok(16 * GIB), "{text}");
         }
         assert_eq!(parse_size("11.5GiB"), Ok(23 * GIB / 2));
-        assert_eq!(parse_size("0"), Ok(0));
+        for bytes in [0, 7, 3 * MIB, 26 * GIB] {
+            assert_eq!(parse_size(&exact_size(bytes)), Ok(bytes));
+        }
         assert_eq!(parse_size("64").unwrap_err(), "give a unit, as in 64GB");
         for text in ["", "GB", "-1GB", "11,5GB", "1e9", "inf", "16 gigs", "1.2.3GB", "99999999999TB"] {
             assert!(parse_size(text).is_err(), "{text}");

@@ -16,6 +16,17 @@ pub struct Target {
     pub build_command: String,
 }
 
+impl Target {
+    /// Whether the plan may run on a host with this CPU.
+    pub fn accepts(&self, cpu: Cpu) -> bool {
+        // A plan made with `--cubin-arch` is meant to be tried on a machine other than its own.
+        let trial = self.devices.iter().any(|device| device.arch != device.cubin_arch);
+        let higher =
+            matches!((self.host.cpu, cpu), (Cpu::X86_64, Cpu::X86_64V3) | (Cpu::X86_64 | Cpu::X86_64V3, Cpu::X86_64V4));
+        trial || higher || self.host.cpu == cpu
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Device {
     pub name: String,

@@ -88,15 +88,13 @@ pub fn check_driver(target: &Target, version: u32) -> Result<()> {
 
 pub fn check_cpu(target: &Target, found: Cpu) -> Result<()> {
     let describe = |cpu| match cpu {
-        Cpu::X86_64 => ("x86-64", "", 1),
-        Cpu::X86_64V3 => ("x86-64-v3", " (AVX2)", 3),
-        Cpu::X86_64V4 => ("x86-64-v4", " (AVX-512)", 4),
-        Cpu::Aarch64 => ("aarch64", "", 0),
+        Cpu::X86_64 => ("x86-64", ""),
+        Cpu::X86_64V3 => ("x86-64-v3", " (AVX2)"),
+        Cpu::X86_64V4 => ("x86-64-v4", " (AVX-512)"),
+        Cpu::Aarch64 => ("aarch64", ""),
     };
-    let ((planned, features, planned_level), (name, _, level)) = (describe(target.host.cpu), describe(found));
-    // A plan made with `--cubin-arch` is meant to be tried on a machine other than its own.
-    let trial = target.devices.iter().any(|device| device.arch != device.cubin_arch);
-    if trial || target.host.cpu == found || (1..level).contains(&planned_level) {
+    let ((planned, features), (name, _)) = (describe(target.host.cpu), describe(found));
+    if target.accepts(found) {
         return Ok(());
     }
     Err(Error::Machine(format!(

@@ -22,7 +22,7 @@ pub fn run(arguments: cli::Build, assembler: Option<Box<dyn Assembler>>) -> Resu
     let cli::Build { dry_run, nvrtc, cache, fit: cli::Fit { input, json, settings } } = arguments;
     let request = Request::new(input.as_deref(), settings)?;
     let model = request.open_model()?;
-    let mut fitter = Fitter::new(&model, &request.settings, &request.build_command())?;
+    let mut fitter = Fitter::new(&model, &request)?;
     let fit = fitter.fit()?;
     if !fit.fits {
         return refuse(&fitter, &fit, json);

@@ -3,7 +3,7 @@
 use super::{Verdict, read_plan};
 use crate::fit::Report;
 use crate::ledger::{Ledger, Resource};
-use crate::options::{Cpu, Machine, Os, expand_home, spelling};
+use crate::options::{Cpu, Machine, expand_home, spelling};
 use crate::output::{self, Table, progress_bar};
 use crate::staged::folder_of;
 use crate::units::{grouped, size};
@@ -64,10 +64,10 @@ pub fn run(arguments: &cli::Check) -> Result<Verdict> {
     let lines = wrong
         .iter()
         .map(|wrong| format!("  {}: it needs {}, and there is {}\n", wrong.field, wrong.plan, wrong.machine));
-    let gpu = arguments.machine.gpu.as_ref().map(|gpu| format!(" --gpu \"{gpu}\"")).unwrap_or_default();
+    let flags = arguments.machine.flags();
     let (lines, command) = (lines.collect::<String>(), &plan.target.build_command);
     Ok(Err(Error::Unfit(format!(
-        "{} would not run there.\n{lines}Build one that does: {command}{gpu}",
+        "{} would not run there.\n{lines}Build one that does: {command}{flags}",
         path.display()
     ))))
 }
@@ -75,15 +75,17 @@ pub fn run(arguments: &cli::Check) -> Result<Verdict> {
 /// Only what the flags describe is compared, except that `--gpu auto` stands for this whole machine.
 fn compare(plan: &Plan, flags: &Machine) -> Result<Vec<Field>> {
     let here = flags.gpu.as_deref().is_some_and(machine::is_auto);
-    let described = Machine {
-        gpu: flags.gpu.clone().or(Some("none".into())),
-        os: flags.os.or((!here).then(|| plan.target.host.os.into())),
-        ram: flags.ram.or(flags.pin.filter(|_| !here).map(|_| u64::MAX / 2)),
-        ..flags.clone()
+    let gpu = flags.gpu.clone().or(Some("none".into()));
+    // With only --pin given, nothing is known of the RAM.
+    let ram = flags.ram.or(flags.pin.filter(|_| !here).map(|_| u64::MAX));
+    // Reserves follow the plan's OS, unless the machine named has its own.
+    let its_own = machine::resolve(&Machine { gpu: gpu.clone(), ram, ..flags.clone() }, None)?;
+    let (devices, host) = match flags.os {
+        None if !here && !its_own.0.iter().any(|device| device.unified) => {
+            machine::resolve(&Machine { gpu, ram, os: Some(plan.target.host.os.into()), ..flags.clone() }, None)?
+        }
+        _ => its_own,
     };
-    // A GB10 runs Linux, whatever the plan was made for.
-    let (devices, host) = machine::resolve(&described, None)
-        .or_else(|_| machine::resolve(&Machine { os: flags.os, ..described.clone() }, None))?;
     let mut fields = Vec::new();
     let mut field = |field: String, plan, machine, ok| fields.push(Field { field, plan, machine, ok });
 
@@ -111,12 +113,9 @@ fn compare(plan: &Plan, flags: &Machine) -> Result<Vec<Field>> {
         };
         field(name, size(limit.planned), size(limit.budget), limit.shortfall() == 0);
     }
-    // The runtime picks CPU code for the machine that it finds, and the budgets above already allow for the OS.
-    if here || flags.os.is_some() {
-        field("OS".into(), "any".into(), spelling(Os::from(host.os)), true);
-    }
-    if here || flags.cpu.is_some() {
-        field("CPU".into(), "any".into(), spelling(Cpu::from(host.cpu)), true);
+    if here || flags.cpu.is_some() || devices.iter().any(|device| device.unified) {
+        let [planned, found] = [plan.target.host.cpu, host.cpu].map(|cpu| spelling(Cpu::from(cpu)));
+        field("CPU".into(), planned, found, plan.target.accepts(host.cpu));
     }
     Ok(fields)
 }

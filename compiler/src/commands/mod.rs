@@ -39,7 +39,7 @@ pub fn run(command: Command, assembler: Option<Box<dyn Assembler>>) -> Result<Ve
 fn fit(arguments: cli::Fit) -> Result<Verdict> {
     let request = Request::new(arguments.input.as_deref(), arguments.settings)?;
     let model = request.open_model()?;
-    let fitter = Fitter::new(&model, &request.settings, &request.build_command())?;
+    let fitter = Fitter::new(&model, &request)?;
     let mut report = Report::new(&fitter, &fitter.fit()?);
     // The disk here says nothing about a machine that is only being planned for, so this is no refusal.
     if model.has_weights() && report.fits {

@@ -1,9 +1,10 @@
 //! The smallest changes of option that would make a plan fit. Each is tried before it is offered.
 
 use super::{Fit, Fitter};
+use crate::Result;
 use crate::ledger::Resource;
 use crate::machine::{self, CATALOGUE, Card};
-use crate::options::{Machine, Settings};
+use crate::options::{Kv, Machine, Request, Settings};
 use crate::units::GIB;
 use rayon::prelude::*;
 
@@ -15,11 +16,14 @@ impl Fitter<'_> {
         if fit.trial.ledger.fits() {
             return shorter.into_iter().collect();
         }
-        let settings = &self.settings;
+        let settings = &self.request.settings;
         let with = |machine| Settings { machine, ..settings.clone() };
         let mut changes = Vec::new();
         if settings.kv.is_some() {
-            changes.push(("--kv int8".into(), Settings { kv: Some(crate::options::Kv::Int8), ..settings.clone() }));
+            changes.push(("--kv int8".into(), Settings { kv: Some(Kv::Int8), ..settings.clone() }));
+        }
+        if self.model.has_draft() {
+            changes.push(("--draft none".into(), Settings { draft: Some("none".into()), ..settings.clone() }));
         }
         let halves = std::iter::successors(Some(fit.trial.choice.chunk / 2), |chunk| Some(chunk / 2));
         let chunks = halves.take_while(|&chunk| chunk >= 128);
@@ -53,16 +57,19 @@ impl Fitter<'_> {
             }
         }
         ladders.extend(changes.into_iter().map(|change| vec![change]));
-        let fits = |(_, changed): &(String, Settings)| {
-            let trial = Fitter::new(self.model, changed, "").and_then(|fitter| fitter.leanest(context));
-            trial.is_ok_and(|trial| trial.ledger.fits())
-        };
+        let fits = |(_, changed): &(String, Settings)| self.would_fit(changed, context).unwrap_or(false);
         // Each ladder runs from the smallest change to the largest, so if its last rung fails, all do.
         let first_rung = |ladder: Vec<(String, Settings)>| {
             let (last, others) = ladder.split_last().filter(|(last, _)| fits(last))?;
             Some(others.iter().find(|rung| fits(rung)).unwrap_or(last).0.clone())
         };
         shorter.into_iter().chain(ladders.into_par_iter().filter_map(first_rung).collect::<Vec<_>>()).collect()
+    }
+
+    fn would_fit(&self, changed: &Settings, context: u32) -> Result<bool> {
+        let request = Request { model: self.request.model.clone(), settings: changed.clone() };
+        let reopened = (changed.draft != self.request.settings.draft).then(|| request.open_model()).transpose()?;
+        Ok(Fitter::new(reopened.as_ref().unwrap_or(self.model), &request)?.leanest(context)?.ledger.fits())
     }
 
     /// The few smallest cards of the catalogue that may hold `bytes`.
@@ -73,8 +80,8 @@ impl Fitter<'_> {
         cards.sort_by_key(total);
         let change = |card: &&Card| {
             let name = card.name.to_lowercase().replace(' ', "-");
-            let machine = Machine { gpu: Some(name.clone()), ..self.settings.machine.clone() };
-            (format!("--gpu {name}"), Settings { machine, ..self.settings.clone() })
+            let machine = Machine { gpu: Some(name.clone()), ..self.request.settings.machine.clone() };
+            (format!("--gpu {name}"), Settings { machine, ..self.request.settings.clone() })
         };
         cards.iter().take(4).map(change).collect()
     }

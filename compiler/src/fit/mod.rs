@@ -10,7 +10,7 @@ use crate::layout::{Layout, MAX_CONTEXT, MIN_CONTEXT, Options, layout};
 use crate::ledger::{Ledger, Resource};
 use crate::machine::{self, CATALOGUE};
 use crate::model::Model;
-use crate::options::{Context, Kv, Settings, Split};
+use crate::options::{Context, Kv, Request, Settings, Split};
 use crate::units::{MIB, grouped};
 use crate::{Error, Result};
 use strata_plan::op::KvFormat;
@@ -52,7 +52,7 @@ pub struct Fit {
 
 pub struct Fitter<'a> {
     model: &'a Model,
-    settings: Settings,
+    request: &'a Request,
     target: Target,
     /// Local memory for each GPU thread.
     pub stack_bytes: u32,
@@ -62,8 +62,9 @@ pub struct Fitter<'a> {
 }
 
 impl<'a> Fitter<'a> {
-    pub fn new(model: &'a Model, settings: &Settings, build_command: &str) -> Result<Self> {
-        let target = machine::target(settings, model.vocabulary(), build_command)?;
+    pub fn new(model: &'a Model, request: &'a Request) -> Result<Self> {
+        let settings = &request.settings;
+        let target = machine::target(settings, model.vocabulary(), &request.build_command())?;
         refuse_unsupported(settings, &target)?;
         let formats: &[KvFormat] = match settings.kv {
             None => &[KvFormat::F16, KvFormat::Int8],
@@ -77,7 +78,7 @@ impl<'a> Fitter<'a> {
         let recurrent = roomy.plan.buffers.iter().filter(|buffer| buffer.role == Role::Recurrent);
         Ok(Self {
             model,
-            settings: settings.clone(),
+            request,
             target,
             stack_bytes: CATALOGUE.driver.stack_bytes,
             choices: choices(formats, roomy.chunk, settings.chunk.is_none()),
@@ -87,7 +88,7 @@ impl<'a> Fitter<'a> {
 
     pub fn fit(&self) -> Result<Fit> {
         let max_context = self.max_context()?;
-        let context = match self.settings.ctx {
+        let context = match self.request.settings.ctx {
             Some(Context::Tokens(..MIN_CONTEXT)) => {
                 return Err(Error::Usage(format!("--ctx is too small: the least is {}", grouped(MIN_CONTEXT))));
             }
@@ -123,7 +124,7 @@ impl<'a> Fitter<'a> {
                 trial = self.trial(choice, context, least)?;
             }
         }
-        if self.settings.conversations.is_some() {
+        if self.request.settings.conversations.is_some() {
             return Ok(trial);
         }
         // Half of what is spare stays so, for the file cache that serves the n-gram table and for other programs.
@@ -135,7 +136,7 @@ impl<'a> Fitter<'a> {
     }
 
     fn least_conversation_bytes(&self) -> u64 {
-        self.settings.conversations.unwrap_or(LEAST_SNAPSHOTS * self.snapshot_bytes)
+        self.request.settings.conversations.unwrap_or(LEAST_SNAPSHOTS * self.snapshot_bytes)
     }
 
     fn trial(&self, choice: Choice, context: u32, conversation_bytes: u64) -> Result<Trial> {
@@ -146,7 +147,7 @@ impl<'a> Fitter<'a> {
         for device in &mut layout.plan.target.devices {
             device.overhead_bytes = CATALOGUE.driver_bytes(device, self.stack_bytes, layout.sources.len(), graph_steps);
         }
-        let ledger = Ledger::new(&layout.plan, self.settings.machine.disk);
+        let ledger = Ledger::new(&layout.plan, self.request.settings.machine.disk);
         Ok(Trial { choice: Choice { chunk: layout.chunk, ..choice }, layout, ledger })
     }
 }

@@ -35,7 +35,8 @@ pub struct Report {
 impl Report {
     pub fn new(fitter: &Fitter, fit: &Fit) -> Self {
         let (ledger, plan) = (&fit.trial.ledger, &fit.trial.layout.plan);
-        let ctx = if let Some(Context::Tokens(tokens)) = fitter.settings.ctx { tokens } else { plan.model.context };
+        let ctx =
+            if let Some(Context::Tokens(tokens)) = fitter.request.settings.ctx { tokens } else { plan.model.context };
         let longest = fitter.longest_context();
         let mut problems = Vec::new();
         if ctx > longest {
@@ -117,7 +118,7 @@ fn notes(fitter: &Fitter, fit: &Fit) -> Vec<String> {
         tokens if tokens == longest => format!("the model's own {}", grouped(longest)),
         tokens => format!("{} of the model's own {}", grouped(tokens), grouped(longest)),
     };
-    let mut notes = vec![match fitter.settings.ctx {
+    let mut notes = vec![match fitter.request.settings.ctx {
         _ if context == fit.max_context => format!("It fits, with the largest context that does: {most}."),
         None => format!("It fits, with the default context for a CPU; --ctx can raise it to {most}."),
         Some(_) => format!("It fits; --ctx can go up to {most}."),
@@ -132,7 +133,9 @@ fn notes(fitter: &Fitter, fit: &Fit) -> Vec<String> {
             "Memory is tight, so chunks are below {preferred} tokens; a shorter --ctx reads prompts faster."
         ));
     }
-    if fitter.target.devices.is_empty() && fitter.settings.machine.gpu.as_deref().is_none_or(crate::machine::is_auto) {
+    if fitter.target.devices.is_empty()
+        && fitter.request.settings.machine.gpu.as_deref().is_none_or(crate::machine::is_auto)
+    {
         notes.push("No NVIDIA GPU was found, so this is a CPU plan; --gpu NAME plans for one.".into());
     }
     notes

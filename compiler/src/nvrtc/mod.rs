@@ -90,6 +90,34 @@ mod tests {
     use super::*;
 
     #[test]
+    #[ignore = "needs NVRTC"]
+    fn a_kernel_assembles_for_each_architecture_and_a_broken_one_gives_its_log() {
+        use crate::Assembler;
+        let source = r#"extern "C" __global__ void swap(int* x) {
+            __shared__ int row[64];
+            row[threadIdx.x] = x[threadIdx.x];
+            __syncthreads();
+            x[threadIdx.x] = row[63 - threadIdx.x];
+        }"#;
+        let kernel = |source: &str| strata_kernels::cuda::KernelSource {
+            name: "swap",
+            variant: String::new(),
+            source: source.into(),
+            threads: 64,
+            dynamic_shared_bytes: 0,
+        };
+        let archs: Vec<u32> = crate::machine::CATALOGUE.architectures.iter().map(|known| known.arch).collect();
+        let nvrtc = open(None, &archs).unwrap();
+        for arch in archs {
+            let (image, resources) = nvrtc.assemble(&kernel(source), arch).unwrap();
+            assert_eq!(strata_plan::cubin::arch(&image).unwrap(), arch);
+            assert!(resources.registers > 0 && resources.static_shared_bytes >= 256, "sm_{arch}: {resources:?}");
+        }
+        let log = nvrtc.assemble(&kernel(&source.replace("row[63", "rho[63")), 90).unwrap_err();
+        assert!(log.contains("swap.cu(5)") && log.contains("rho"), "{log}");
+    }
+
+    #[test]
     fn versions_known_to_go_wrong_are_refused() {
         for (version, arch, accepted) in [
             (Version(12, 9, 86), 70, true),

@@ -1,8 +1,9 @@
 //! From the command line to one set of settings and the model that they are for.
 
-use super::{Context, Settings, is_none, recipe, spelling};
+use super::{Context, Settings, is_none, quoted, recipe, spelling};
 use crate::model::Model;
 use crate::staged::folder_of;
+use crate::units::exact_size;
 use crate::{Error, Result, gguf};
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
@@ -52,11 +53,7 @@ impl Request {
     /// The command that builds the same plan for another machine. It names files without their folders, so that a
     /// plan's bytes do not depend on where it was built.
     pub fn build_command(&self) -> String {
-        let file = |path: &Path| {
-            let name = gguf::first_shard(path).file_name().unwrap_or_default().to_string_lossy().into_owned();
-            let plain = name.chars().all(|c| c.is_alphanumeric() || "._-+".contains(c));
-            if plain { name } else { format!("'{}'", name.replace('\'', r"'\''")) }
-        };
+        let file = |path: &Path| quoted(&gguf::first_shard(path).file_name().unwrap_or_default().to_string_lossy());
         let settings = &self.settings;
         let flags = [
             settings.draft.as_deref().map(|draft| format!("--draft {}", file(draft))),
@@ -67,7 +64,7 @@ impl Request {
             settings.kv.map(|kv| format!("--kv {}", spelling(kv))),
             settings.kv_resident.map(|tokens| format!("--kv-resident {tokens}")),
             settings.chunk.map(|tokens| format!("--chunk {tokens}")),
-            settings.conversations.map(|bytes| format!("--conversations {bytes}B")),
+            settings.conversations.map(|bytes| format!("--conversations {}", exact_size(bytes))),
             settings.precision.map(|precision| format!("--precision {}", spelling(precision))),
             (settings.checked == Some(true)).then(|| "--checked".into()),
         ];

@@ -5,7 +5,7 @@ mod recipe;
 
 pub use input::{Request, expand_home};
 
-use crate::units::{parse_size, parse_tokens};
+use crate::units::{exact_size, parse_size, parse_tokens};
 use clap::{Args, ValueEnum};
 use std::path::PathBuf;
 
@@ -31,6 +31,21 @@ pub struct Machine {
     /// The CPU's instruction set
     #[arg(long, ignore_case = true)]
     pub cpu: Option<Cpu>,
+}
+
+impl Machine {
+    /// As they would be typed, each after a space.
+    pub fn flags(&self) -> String {
+        let flags = [
+            ("gpu", self.gpu.as_deref().map(quoted)),
+            ("ram", self.ram.map(exact_size)),
+            ("pin", self.pin.map(exact_size)),
+            ("disk", self.disk.map(exact_size)),
+            ("os", self.os.map(spelling)),
+            ("cpu", self.cpu.map(spelling)),
+        ];
+        flags.into_iter().filter_map(|(name, value)| Some(format!(" --{name} {}", value?))).collect()
+    }
 }
 
 #[derive(Args, Clone, Debug, Default, PartialEq)]
@@ -179,6 +194,12 @@ spelt!(Cpu {
     X86_64V4 = "x86-64-v4" | "x86_64_v4" | "avx512",
     Aarch64 = "aarch64" | "arm64"
 });
+
+/// One word for a shell.
+fn quoted(text: &str) -> String {
+    let plain = text.chars().all(|c| c.is_alphanumeric() || "._-+:,".contains(c));
+    if plain { text.into() } else { format!("'{}'", text.replace('\'', r"'\''")) }
+}
 
 /// A value as it is typed.
 pub fn spelling(value: impl ValueEnum) -> String {

@@ -44,8 +44,12 @@ fn decode(bytes: &[u8]) -> String {
 }
 
 fn parse(path: &Path, text: &str) -> Result<Settings> {
+    // Text copied from a web page has no-break spaces, which TOML allows only inside quotes.
+    let spaced = text.replace('\u{a0}', " ");
+    let (text, entries) =
+        toml::from_str(text).map_or_else(|_| (&*spaced, toml::from_str(&spaced)), |entries| (text, Ok(entries)));
     let line = |offset: usize| 1 + text.bytes().take(offset).filter(|&byte| byte == b'\n').count();
-    let entries: BTreeMap<Spanned<String>, Value> = toml::from_str(text).map_err(|error| {
+    let entries: BTreeMap<Spanned<String>, Value> = entries.map_err(|error| {
         let number = line(error.span().map_or(0, |span| span.start));
         let content: String = text.lines().nth(number - 1).unwrap_or_default().trim().chars().take(120).collect();
         Error::file(path, format!("line {number}, `{content}`, is not TOML: {}. {QUOTING}", error.message()))
@@ -136,10 +140,11 @@ mod tests {
         assert_eq!((settings.kv_resident, settings.checked), (Some(32_768), Some(true)));
 
         let marked = format!("\u{feff}{text}");
-        let encodings: [Vec<u8>; 5] = [
+        let encodings: [Vec<u8>; 6] = [
             marked.clone().into_bytes(),
             marked.encode_utf16().flat_map(u16::to_le_bytes).collect(),
             marked.encode_utf16().flat_map(u16::to_be_bytes).collect(),
+            text.replace(" = ", "\u{a0}=\u{a0}").into_bytes(),
             text.chars().map(|c| c as u8).collect(),
             text.replace("\r\n", "\r").into_bytes(),
         ];

@@ -1,0 +1,113 @@
+use crate::Folder;
+use serde_json::Value;
+
+fn number(value: &Value) -> u64 {
+    value.as_u64().unwrap()
+}
+
+/// A cap on an H100 that the model with these options overruns by one byte.
+fn just_too_small(folder: &Folder, options: &str) -> String {
+    let roomy = folder.json(&format!("fit --gpu h100 {options}"), 0);
+    format!("--gpu h100:{}", number(&roomy["devices"][0]["planned_bytes"]) - 1)
+}
+
+#[test]
+fn the_largest_context_fits_and_one_token_more_does_not() {
+    let folder = Folder::new();
+    for machine in ["--gpu none --ram 512MB", "--gpu sm_86:800MiB", "--gpu gb10:1400MiB"] {
+        let report = folder.json(&format!("fit {machine} --ctx max"), 0);
+        let most = number(&report["max_ctx"]);
+        assert!(0 < most && most < 262_144 && report["ctx"] == most, "{report}");
+        let refusal = folder.json(&format!("fit {machine} --ctx {}", most + 1), 4);
+        assert!(refusal["fits"] == false && refusal["max_ctx"] == most && number(&refusal["shortfall_bytes"]) > 0);
+    }
+}
+
+#[test]
+fn the_default_context_is_the_models_own_on_a_gpu_and_modest_on_a_cpu() {
+    let folder = Folder::new();
+    let gpu = folder.json("fit --gpu rtx5090 --ram 64GB", 0);
+    assert!(gpu["ctx"] == 262_144 && gpu["kv"] == "f16" && gpu["devices"][0]["arch"] == "sm_120", "{gpu}");
+    let cpu = folder.json("fit --gpu none --ram 64GB", 0);
+    assert!(cpu["ctx"] == 32_768 && cpu["max_ctx"] == 262_144, "{cpu}");
+    folder.fails("fit --gpu none --ctx 1m", 4, "trained for 262,144");
+    folder.fails("fit --gpu none --ctx 2", 2, "--ctx is too small");
+}
+
+#[test]
+fn when_tight_the_chunk_shrinks_and_then_the_cache_unless_they_are_given() {
+    let folder = Folder::new();
+    let gpu = just_too_small(&folder, "--ctx 256k");
+    let report = folder.json(&format!("fit {gpu} --ctx 256k"), 0);
+    assert!(report["kv"] == "f16" && report["chunk"] == 4096, "{report}");
+    let report = folder.json(&format!("fit {gpu} --ctx 256k --chunk 8192"), 0);
+    assert!(report["kv"] == "int8" && report["chunk"] == 8192, "{report}");
+    let report = folder.json(&format!("fit {gpu} --ctx 256k --chunk 8192 --kv f16"), 4);
+    assert_eq!(report["shortfall_bytes"], 1);
+    folder.fails(&format!("build {gpu} --ctx 256k --chunk 8192 --kv f16"), 4, "GPU 0 (H100) is 1 bytes");
+}
+
+#[test]
+fn every_suggestion_makes_it_fit() {
+    let folder = Folder::new();
+    let gpu = just_too_small(&folder, "--ctx 256k --chunk 8192");
+    let cases = [
+        (
+            format!("{gpu} --ram 8GB --ctx 256k --chunk 8192 --kv f16"),
+            &["--ctx", "--chunk", "--gpu", "--kv", "--gpu"][..],
+        ),
+        ("--gpu none --ram 1GB --ctx 4k --conversations 2GB".into(), &["--conversations", "--ram"]),
+        ("--gpu h100 --ram 8GB --ctx 4k --pin 0".into(), &["--pin"]),
+        ("--gpu none --ctx 4k --disk 1MB".into(), &["--disk"]),
+        ("--gpu none --ctx 4k --disk 4.8MB --draft qwen4exp-tiny-mtp.gguf".into(), &["--draft", "--disk"]),
+    ];
+    for (options, wanted) in cases {
+        let words: Vec<&str> = options.split(' ').collect();
+        folder.write(
+            "strata.toml",
+            words.chunks(2).map(|pair| format!("{} = '{}'\n", &pair[0][2..], pair[1])).collect::<String>(),
+        );
+        let report = folder.json("fit", 4);
+        let suggestions: Vec<&str> =
+            report["suggestions"].as_array().unwrap().iter().filter_map(Value::as_str).collect();
+        assert_eq!(
+            suggestions.iter().map(|flag| flag.split(' ').next().unwrap()).collect::<Vec<_>>(),
+            wanted,
+            "{options}"
+        );
+        for suggestion in suggestions {
+            folder.succeeds(&format!("fit {suggestion}"));
+        }
+    }
+}
+
+#[test]
+fn on_unified_memory_both_parts_count_against_one_budget() {
+    let folder = Folder::new();
+    let options = "--ctx 64k --kv f16 --chunk 512 --conversations 200MB";
+    let report = folder.json(&format!("fit --gpu sm_121 {options}"), 0);
+    assert_eq!(report["devices"][0]["budget_bytes"], report["host"]["budget_bytes"]);
+    let together = number(&report["devices"][0]["planned_bytes"]) + number(&report["host"]["planned_bytes"]);
+    folder.succeeds(&format!("fit --gpu sm_121:{together} {options}"));
+    folder.fails(&format!("fit --gpu sm_121:{} {options}", together - 1), 4, "unified memory is 1 bytes");
+}
+
+#[test]
+fn conversations_get_eight_snapshots_and_a_context_when_there_is_room() {
+    let folder = Folder::new();
+    let parts = |options| folder.json(&format!("fit --gpu none --ctx 32k {options}"), 0)["host"]["parts"].clone();
+    let roomy = parts("--ram 8GB");
+    let wanted = 8 * number(&roomy["state"]) + number(&roomy["kv_cache"]);
+    assert!((wanted..wanted + (2 << 20)).contains(&number(&roomy["conversations"])), "{roomy}");
+    assert!((2 * number(&roomy["state"])..wanted).contains(&number(&parts("--ram 320MB")["conversations"])));
+    assert_eq!(parts("--ram 8GB --conversations 3MB")["conversations"], 3 << 20);
+}
+
+#[test]
+fn placements_that_this_version_lacks_are_refused_by_name() {
+    let folder = Folder::new();
+    folder.fails("fit --gpu rtx3060,rtx3060", 4, "several GPUs");
+    folder.fails("fit --gpu h100 --kv q4", 4, "--kv q4");
+    folder.fails("fit --gpu h100 --kv-resident 4k", 4, "--kv-resident");
+    folder.fails("fit --gpu h100 --split peer", 2, "at least two GPUs");
+}

@@ -1,0 +1,83 @@
+use crate::{DRAFT, Folder, SHARDS, repository};
+
+#[test]
+fn the_only_model_in_the_folder_is_taken_and_two_are_not() {
+    let folder = Folder::new();
+    assert_eq!(folder.json("fit --gpu none", 0), folder.json(&format!("fit {} --gpu none", SHARDS[1]), 0));
+    folder.write("other.GGUF", "");
+    folder.fails("fit", 2, "holds 2 models; name one of other.GGUF, qwen4exp-tiny-mixed-00001");
+    folder.write("empty/notes.txt", "");
+    folder.fails("fit empty", 2, "holds none");
+    folder.fails("fit other.GGUF --model other.GGUF", 2, "two models are named");
+    assert_eq!(folder.json("fit missing.gguf", 3)["exit_code"], 3);
+}
+
+#[test]
+fn flags_override_the_default_recipe_and_a_named_model_ignores_it() {
+    let folder = Folder::new();
+    folder.write("strata.toml", "gpu = 'none'\nctx = '1k'\nkv = 'int8'\nmodel = 'missing.gguf'");
+    folder.fails("fit", 3, "missing.gguf");
+    let report = folder.json(&format!("fit --ctx 2k --model {}", SHARDS[0]), 0);
+    assert!(report["ctx"] == 2048 && report["kv"] == "int8", "{report}");
+    assert_eq!(folder.json(&format!("fit {} --gpu none", SHARDS[0]), 0)["kv"], "f16");
+}
+
+#[test]
+fn a_recipes_paths_start_at_its_own_folder_or_at_home() {
+    let folder = Folder::new();
+    folder.write("home/mes modèles/draft.gguf", folder.read(DRAFT));
+    let recipe = format!("Model = '..\\{}'\r\nDraft = '~/mes modèles/draft.gguf'\r\n", SHARDS[0]);
+    folder.write("recipes/a.TOML", format!("\u{feff}{recipe}gpu = 'None'\r\nctx = 64\r\noutput = 'out put/a.sp'\r\n"));
+    assert_eq!(folder.json("build recipes/a.TOML", 0)["draft"], true);
+    assert!(folder.path("recipes/out put/a.sp").is_file());
+    assert_eq!(folder.json("fit recipes/a.TOML --draft none", 0)["draft"], false);
+}
+
+#[test]
+fn headers_stand_in_for_the_model_except_in_a_real_build() {
+    let folder = Folder::new();
+    folder.succeeds(&format!("headers {} -o m.headers", SHARDS[1]));
+    let from_model = folder.json("fit --gpu rtx3060 --ram 8GB", 0);
+    SHARDS.iter().for_each(|shard| std::fs::remove_file(folder.path(shard)).unwrap());
+    assert_eq!(folder.json("fit m.headers --gpu rtx3060 --ram 8GB", 0), from_model);
+    let before = folder.names();
+    assert_eq!(folder.json("build m.headers --gpu none --dry-run", 0)["verified"], true);
+    folder.fails("build m.headers --gpu none", 3, "only headers");
+    assert_eq!(folder.names(), before);
+}
+
+#[test]
+fn the_shipped_recipes_fit_the_tiny_model_or_name_what_is_not_supported() {
+    let folder = Folder::new();
+    let refusals = [("v100", "--kv-resident"), ("rtx5080-rtx4070ti", "several GPUs"), ("rtx3060-pair", "several GPUs")];
+    for entry in std::fs::read_dir(repository().join("plans/recipes")).unwrap() {
+        let path = entry.unwrap().path();
+        folder.write("r.toml", std::fs::read(&path).unwrap());
+        let command = format!("fit r.toml --model {} --draft {DRAFT}", SHARDS[0]);
+        match refusals.iter().find(|(name, _)| path.file_stem().unwrap() == *name) {
+            Some((_, words)) => folder.fails(&command, 4, words),
+            None => assert_eq!(folder.json(&command, 0)["fits"], true),
+        }
+    }
+}
+
+#[test]
+fn an_output_never_replaces_a_model() {
+    let folder = Folder::new();
+    folder.fails(&format!("build --gpu none -o {}", SHARDS[0]), 2, "is also an input");
+    folder.fails(&format!("build --gpu none -o {}", SHARDS[1]), 2, "would replace a GGUF");
+    folder.fails("build --gpu none -o .", 2, "not a plain file");
+    folder.fails(&format!("build --gpu none -o {DRAFT}/plan.sp"), 3, "cannot be written");
+    assert_eq!(folder.names().len(), 3);
+}
+
+#[test]
+fn without_nvrtc_a_gpu_build_stops_at_once_with_the_command_that_installs_it() {
+    let folder = Folder::new();
+    folder.write("toolkit/libnvrtc.so.12", "not a library");
+    let before = folder.names();
+    folder.fails("build --gpu h100 --ctx 64 --nvrtc toolkit", 4, "stratac install-nvrtc");
+    folder.fails("build --gpu h100 --ctx 64 --nvrtc toolkit/libnvrtc.so.12", 4, "cannot be loaded");
+    folder.fails("build --gpu h100 --ctx 64 --nvrtc nowhere", 3, "no such file");
+    assert_eq!(folder.names(), before);
+}
