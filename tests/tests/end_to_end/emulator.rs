@@ -30,7 +30,7 @@ fn run_with(body: &str, threads: u32, home: usize, mut data: Vec<u32>) -> Result
     );
     let kernel =
         KernelSource { name: "probe", variant: String::new(), source, threads, dynamic_shared_bytes: SHARED_BYTES };
-    let (image, _) = HostAssembler::new().unwrap().assemble(&kernel, 86).unwrap_or_else(|log| panic!("{log}"));
+    let (image, _) = HostAssembler::default().assemble(&kernel, 86).unwrap_or_else(|log| panic!("{log}"));
 
     let (driver, stream) = two_gpus();
     let (bytes, host) = (4 * data.len() as u64, data.as_mut_ptr() as usize);

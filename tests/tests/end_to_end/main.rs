@@ -1,3 +1,15 @@
 //! The end-to-end tests, in one program so that they link once. Slow ones are ignored, and `scripts/test` runs them.
 
+mod architectures;
+mod bad_files;
+mod choices;
+mod conversation;
+mod dependencies;
 mod emulator;
+mod faults;
+mod logits;
+mod mutation;
+mod other_models;
+mod plan_file;
+mod selection;
+mod support;

@@ -1,0 +1,124 @@
+//! Whatever goes wrong on a GPU ends in a refusal or in an error that names its cause.
+
+use crate::support::*;
+use std::path::Path;
+use strata_plan::op::{KvFormat, Op};
+use strata_plan::{Action, Plan};
+use strata_tests::emulator::HostAssembler;
+use stratac::Assembler;
+use stratac::layout::{Options, layout};
+use stratac::model::Model;
+
+fn small_plan() -> Built {
+    fixture(&format!("{AMPERE} --kv f16"))
+}
+
+/// Recompiles the kernels of one name, with a macro that spoils their bodies.
+fn break_kernels(built: &Built, name: &str, definition: &str) {
+    let mut plan = built.plan();
+    let options = Options { context: plan.model.context, kv: KvFormat::F16, chunk: Some(300), conversation_bytes: 0 };
+    let sources = layout(&Model::open(Path::new(MODEL), None).unwrap(), &plan.target, &options).unwrap().sources;
+    let assembler = HostAssembler::default();
+    for (kernel, mut source) in plan.kernels.iter_mut().zip(sources).filter(|(kernel, _)| kernel.name == name) {
+        let body = source.source.rfind("#include").unwrap();
+        source.source.insert_str(body, &format!("#include \"math.cuh\"\n#define {definition}\n"));
+        kernel.image = assembler.assemble(&source, kernel.arch).unwrap().0;
+    }
+    built.replace_plan(&plan);
+}
+
+#[test]
+#[ignore = "slow"]
+fn a_kernel_with_wrong_arithmetic_fails_its_known_answer_test() {
+    let built = small_plan();
+    break_kernels(&built, "experts_up", "silu(x) sigmoid(x)");
+    built.try_score(&TOKENS[..1], "").failed(5, &["known-answer test failed", "experts_up"]);
+    let report = run(built.runtime().args(["--self-test", "--tokens", "9"]));
+    report.failed(5, &[]);
+    assert!(report.stdout.contains("experts_up"), "{}", report.stdout);
+}
+
+#[test]
+#[ignore = "slow"]
+fn a_kernel_that_passes_its_declaration_is_named_with_the_buffer() {
+    let built = small_plan();
+    break_kernels(
+        &built,
+        "experts_up",
+        "store_half(argument, index, value) store_half(argument, (index) + 100000, value)",
+    );
+    let naming = ["past its declared limit", "expert hidden", "experts_up", "layer 0", "position 0"];
+    built.try_score(&TOKENS[..1], "--step 1 --skip-checks").failed(5, &naming);
+}
+
+/// The kernel that leaves a window's choice of experts, and which of its arguments that is.
+fn chooser(plan: &Plan) -> String {
+    let program = &plan.programs[0];
+    let found = program.steps.iter().find_map(|step| {
+        let (Op::FeedForward(op), Action::Launch(launch)) =
+            (&program.operations[step.operation? as usize].op, &step.action)
+        else {
+            return None;
+        };
+        let chosen = op.routed.as_ref()?.chosen;
+        let argument = step.accesses.iter().position(|access| access.buffer == chosen)?;
+        Some(format!("{}:{argument}", plan.kernels[launch.kernel as usize].name))
+    });
+    found.unwrap()
+}
+
+#[test]
+#[ignore = "slow"]
+fn a_corrupted_expert_index_trips_its_guard() {
+    let built = small_plan();
+    let options = format!("--step 1 --skip-checks --emulate-corruption={}", chooser(&built.plan()));
+    let naming = [&format!("index {}", 0x7f7f_7f7f), "limit of 16", "experts_down", "layer 0", "position 0"];
+    built.try_score(&TOKENS[..1], &options).failed(5, &naming);
+}
+
+#[test]
+fn a_token_past_the_vocabulary_is_refused_on_the_cpu() {
+    use strata_generate::Model;
+    let built = fixture("--gpu none");
+    built.try_score(&[1, 384], "").failed(3, &["tokens.npy", "384"]);
+    let fault = built.session().window(&[1, 999]).unwrap_err().0;
+    assert!(fault.contains("index 999") && fault.contains("limit of 384"), "{fault}");
+}
+
+#[test]
+#[ignore = "slow"]
+fn crashes_and_hangs_name_their_step_layer_and_position() {
+    let built = small_plan();
+    // With one launch in each of four layers, the tenth is in layer 1 at position 2.
+    for (fault, cause) in [("crash", "ILLEGAL_ADDRESS"), ("hang", "deadline")] {
+        let options = format!("--step 1 --skip-checks --deadline 0.2 --emulate-{fault}=experts_down:10");
+        built.try_score(&TOKENS[..4], &options).failed(5, &[cause, "position 2", "--step-by-step"]);
+        let naming = [cause, "experts_down", "layer 1", "position 2"];
+        built.try_score(&TOKENS[..4], &format!("{options} --step-by-step")).failed(5, &naming);
+    }
+}
+
+#[test]
+#[ignore = "slow"]
+fn every_driver_call_may_fail() {
+    let built = small_plan();
+    let at_start = "cuDeviceGet cuDriverGetVersion cuDevicePrimaryCtxRetain cuStreamCreate cuModuleLoadData cuFuncSetAttribute cuMemAlloc cuMemHostAlloc";
+    let later = "cuMemcpyAsync cuStreamQuery cuStreamBeginCapture cuLaunchKernelEx cuStreamEndCapture cuGraphLaunch";
+    for (calls, code) in [(at_start, 4), (later, 5)] {
+        for call in calls.split(' ') {
+            let options = format!("--step 1 --skip-checks --emulate-error={call}:1");
+            built.try_score(&TOKENS[..2], &options).failed(code, &[call, "injected"]);
+        }
+    }
+}
+
+#[test]
+#[ignore = "slow"]
+fn the_wrong_card_is_refused_and_the_right_one_found() {
+    let built = small_plan();
+    let on = |gpus: &str| built.try_score(&TOKENS[..2], &format!("--step 1 --skip-checks --emulate-gpus={gpus}"));
+    on("89:12000000000").failed(4, &["sm_86", "sm_89", "stratac build"]);
+    on("86:1000000").failed(4, &["VRAM", "1000000"]);
+    let second = on("75:12000000000,86:12000000000").succeeded();
+    assert!(second.stderr.contains("GPU 1"), "{}", second.stderr);
+}

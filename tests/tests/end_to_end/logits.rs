@@ -1,0 +1,60 @@
+//! The mixed fixture's logits, through `--score`.
+
+use crate::support::*;
+
+fn check(options: &str, tier: &str, tokens: usize, steps: &[usize]) {
+    let (built, expected) = (fixture(options), expected("logits").rows(0..tokens));
+    for step in steps {
+        let found = built.score(&TOKENS[..tokens], &format!("--step {step}"));
+        found.assert_near(&expected, &MANIFEST["tolerances"][tier], &format!("{options} --step {step}"));
+    }
+}
+
+#[test]
+fn float_on_the_cpu() {
+    check("--gpu none --precision float --kv f16", "float", 300, &[1, 7, 300]);
+    check("--gpu none --precision float --kv int8", "float", 300, &[1, 7, 300]);
+}
+
+#[test]
+fn fast_on_the_cpu() {
+    check("--gpu none --kv f16", "int8", 300, &[1, 7, 300]);
+    check("--gpu none --kv int8", "int8", 300, &[1, 7, 300]);
+}
+
+#[test]
+fn every_nth_row_is_that_row() {
+    let found = fixture("--gpu none --precision float").score(&TOKENS[..50], "--step 33 --every 7");
+    let wanted = Table(expected("logits").rows(6..50).0.into_iter().step_by(7).collect());
+    found.assert_near(&wanted, &MANIFEST["tolerances"]["float"], "--every 7");
+}
+
+#[test]
+#[ignore = "slow"]
+fn ampere_on_the_emulator() {
+    check(&format!("{AMPERE} --kv f16"), "float", 300, &[1, 7, 300]);
+}
+
+#[test]
+#[ignore = "slow"]
+fn ampere_with_an_int8_cache_on_the_emulator() {
+    check(&format!("{AMPERE} --kv int8"), "float", 300, &[4, 77]);
+}
+
+#[test]
+#[ignore = "slow"]
+fn volta_on_the_emulator() {
+    check("--gpu v100:32GB --checked", "float", 64, &[7, 64]);
+}
+
+#[test]
+#[ignore = "slow"]
+fn turing_on_the_emulator() {
+    check("--gpu rtx2080ti --checked", "float", 64, &[7, 64]);
+}
+
+#[test]
+#[ignore = "slow"]
+fn blackwell_on_the_emulator() {
+    check("--gpu rtx5070 --checked", "float", 64, &[7, 64]);
+}

@@ -1,0 +1,88 @@
+//! Nothing is tied to the fixture's sizes: random models agree across back ends, and trained ones with transformers.
+
+use crate::support::*;
+use serde_json::json;
+use std::process::Command;
+use strata_text::{ChatTemplate, Tokenizer};
+
+fn check_agreement(family: &str, sizes: &str) {
+    let (folder, mut random) = (tempfile::tempdir().unwrap(), Random(3));
+    let model = folder.path().join("model.gguf");
+    python("random_model.py", [family, model.to_str().unwrap()].into_iter().chain(sizes.split_whitespace()));
+    let tokens: Vec<_> = (0..52).map(|_| random.below(1003) as u32).collect();
+    let build = |options| Built::new(&model, &format!("{options} --ctx 52 --chunk 45"));
+    let (reference, emulated) = (build("--gpu none --precision float").score(&tokens, ""), build(AMPERE));
+    for step in ["--step 5", "--step 45"] {
+        emulated.score(&tokens, step).assert_near(
+            &reference,
+            &MANIFEST["tolerances"]["float"],
+            &format!("{family} {step}"),
+        );
+    }
+}
+
+#[test]
+#[ignore = "slow, and needs numpy"]
+fn qwen4exp_with_other_counts() {
+    check_agreement("qwen4exp", "");
+}
+
+#[test]
+#[ignore = "slow, and needs numpy"]
+fn two_layers_of_granites_shape() {
+    check_agreement("granite", "--layers 2 --vocabulary 1003");
+}
+
+#[test]
+#[ignore = "slow, and needs numpy"]
+fn two_layers_of_smollm2s_shape() {
+    check_agreement("smollm2", "--layers 2 --vocabulary 1003");
+}
+
+/// The limit is one and a half times llama.cpp's mean difference from transformers, on the same Q8_0 weights.
+fn check_trained(name: &str) {
+    let model = format!("../models/{name}-Q8_0.gguf");
+    assert!(std::fs::exists(&model).unwrap(), "{model} is missing; scripts/test makes it");
+    let (built, reference) = (Built::new(&model, "--gpu none --ctx 512"), json(&format!("fixtures/real/{name}.json")));
+    let text = built.plan().text;
+    let tokenizer = Tokenizer::new(&text.vocabulary).unwrap();
+    let template = ChatTemplate::new(&text.chat_template.unwrap(), &tokenizer).unwrap();
+    let mut differences = Vec::new();
+    for case in reference["cases"].as_array().unwrap() {
+        let prompt =
+            template.render(&tokenizer, json!({"messages": case["messages"], "add_generation_prompt": true})).unwrap();
+        assert_eq!(prompt.text(), case["text"].as_str().unwrap());
+        let prompt = prompt.tokens(&tokenizer);
+        assert_eq!(prompt, numbers(&case["prompt"]));
+
+        let logits = built.score(&[prompt.clone(), numbers(&case["greedy"])].concat(), "");
+        let best = case["top5_ids"].as_array().unwrap().iter().zip(case["top5_logprobs"].as_array().unwrap());
+        for ((ids, wanted), row) in best.zip(&logits.0[prompt.len() - 1..]) {
+            let found = log_softmax(row);
+            let pairs = numbers(ids).into_iter().zip(wanted.as_array().unwrap());
+            differences.extend(pairs.map(|(id, wanted)| (found[id as usize] - wanted.as_f64().unwrap()).abs()));
+        }
+    }
+    let peer = &reference["llama.cpp f5e6915 on the same tokens"][format!("{name}-Q8_0.gguf")];
+    let limit = 1.5 * peer["top5_logprob_mean_abs_diff"].as_f64().unwrap();
+    let mean = differences.iter().sum::<f64>() / differences.len() as f64;
+    println!("{name}: the mean difference is {mean:.3} over {} log-probabilities", differences.len());
+    assert!(mean <= limit, "the mean difference is {mean}, and its limit {limit}");
+
+    let mut ask: Command = built.runtime();
+    ask.args(["--prompt", "What is the capital of France?", "--temperature", "0", "--max-tokens", "16"]);
+    let answer = run(&mut ask).succeeded().stdout;
+    assert!(answer.contains("Paris"), "{answer}");
+}
+
+#[test]
+#[ignore = "needs the model"]
+fn trained_granite() {
+    check_trained("granite-3.1-1b-a400m-instruct");
+}
+
+#[test]
+#[ignore = "needs the model"]
+fn trained_smollm2() {
+    check_trained("SmolLM2-135M-Instruct");
+}

@@ -1,0 +1,46 @@
+//! Plans straight from the planner, for tests that run nothing and so need neither kernels nor weights.
+
+use super::{DRAFT, MODEL};
+use std::path::Path;
+use strata_plan::op::KvFormat;
+use strata_plan::{Cpu, Device, Host, Os, Plan, Precision, Target};
+use stratac::layout::{Options, layout};
+use stratac::model::Model;
+
+fn plan(devices: Vec<Device>) -> Plan {
+    let host = Host {
+        os: Os::Linux,
+        cpu: Cpu::X86_64,
+        budget_bytes: 1 << 32,
+        pinned_budget_bytes: 1 << 30,
+        overhead_bytes: 1,
+    };
+    let target =
+        Target { devices, host, precision: Precision::Fast, checked: false, nvrtc: None, build_command: String::new() };
+    let model = Model::open(Path::new(MODEL), Some(Path::new(DRAFT))).unwrap();
+    let options = Options { context: 4096, kv: KvFormat::F16, chunk: Some(100), conversation_bytes: 1 << 20 };
+    let mut plan = layout(&model, &target, &options).unwrap().plan;
+    for (index, kernel) in plan.kernels.iter_mut().enumerate() {
+        kernel.image = [b"\x7fELF\x02\x01".as_slice(), &[0; 58], &index.to_le_bytes()].concat();
+    }
+    strata_plan::verify(&plan).unwrap();
+    plan
+}
+
+pub fn cpu_plan() -> Plan {
+    plan(Vec::new())
+}
+
+pub fn gpu_plan(arch: u32) -> Plan {
+    plan(vec![Device {
+        name: "a GPU".into(),
+        arch,
+        cubin_arch: arch,
+        multiprocessors: 48,
+        shared_bytes_per_block: 99 << 10,
+        gigabytes_per_second: 500,
+        unified: false,
+        budget_bytes: 1 << 34,
+        overhead_bytes: 1 << 28,
+    }])
+}

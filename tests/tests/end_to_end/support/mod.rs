@@ -1,0 +1,46 @@
+//! Paths are relative to `tests/`, where cargo runs this program, so that a copy of it works on another machine.
+
+mod layouts;
+mod programs;
+mod random;
+mod table;
+
+pub use layouts::{cpu_plan, gpu_plan};
+pub use programs::{Built, product, python, run, stratac};
+pub use random::Random;
+pub use table::{Table, argmax, log_softmax};
+
+use serde_json::Value;
+use std::sync::LazyLock;
+
+pub const MODEL: &str = "fixtures/qwen4exp-tiny-mixed-00001-of-00002.gguf";
+pub const SECOND_SHARD: &str = "fixtures/qwen4exp-tiny-mixed-00002-of-00002.gguf";
+const DRAFT: &str = "fixtures/qwen4exp-tiny-mtp.gguf";
+const EXPECTED: &str = "fixtures/qwen4exp-tiny-mixed.expected";
+
+pub static MANIFEST: LazyLock<Value> = LazyLock::new(|| json(&format!("{EXPECTED}/manifest.json")));
+pub static TOKENS: LazyLock<Vec<u32>> = LazyLock::new(|| numbers(&MANIFEST["tokens"]));
+
+/// A small card, since grids grow with the multiprocessors and the emulator runs every block.
+pub const AMPERE: &str = "--gpu rtx3060:12GB --checked";
+
+pub fn json(path: &str) -> Value {
+    serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap()
+}
+
+pub fn numbers(list: &Value) -> Vec<u32> {
+    serde_json::from_value(list.clone()).unwrap()
+}
+
+pub fn expected(name: &str) -> Table {
+    Table::read(format!("{EXPECTED}/{name}.npy"))
+}
+
+/// The mixed fixture. Its chunk is no multiple of a tile, and its context ends just past the last expected token.
+pub fn fixture(options: &str) -> Built {
+    Built::new(MODEL, &format!("--ctx 320 --chunk 300 --conversations 16MiB {options}"))
+}
+
+pub fn fixture_with_draft(options: &str) -> Built {
+    fixture(&format!("--draft {DRAFT} {options}"))
+}

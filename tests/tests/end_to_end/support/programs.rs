@@ -1,0 +1,132 @@
+//! Runs the two programs as a user would. For a CPU plan, the emulated ones are the real ones in all but name.
+
+use super::Table;
+use std::ffi::OsStr;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::{Arc, Mutex};
+use strata_plan::Plan;
+use strata_run::Session;
+use strata_run::driver::{self, Driver};
+use strata_tests::emulator::{EmulatedDriver, Options, emulated_gpu};
+use tempfile::TempDir;
+
+pub struct Outcome {
+    code: Option<i32>,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl Outcome {
+    #[track_caller]
+    pub fn succeeded(self) -> Self {
+        assert_eq!(self.code, Some(0), "{}{}", self.stdout, self.stderr);
+        self
+    }
+
+    #[track_caller]
+    pub fn failed(&self, code: i32, naming: &[&str]) {
+        assert_eq!(self.code, Some(code), "{}{}", self.stdout, self.stderr);
+        naming.iter().for_each(|text| assert!(self.stderr.contains(text), "no {text:?} in: {}", self.stderr));
+    }
+}
+
+pub fn run(command: &mut Command) -> Outcome {
+    let output = command.output().unwrap_or_else(|error| panic!("{command:?}: {error}"));
+    let text = |bytes| String::from_utf8_lossy(bytes).into_owned();
+    Outcome { code: output.status.code(), stdout: text(&output.stdout), stderr: text(&output.stderr) }
+}
+
+/// A program that cargo has built beside this one or in the folder above.
+pub fn product(name: &str) -> Command {
+    let (own, name) = (std::env::current_exe().unwrap(), format!("{name}{}", std::env::consts::EXE_SUFFIX));
+    let path = own.ancestors().skip(1).take(2).map(|folder| folder.join(&name)).find(|path| path.exists());
+    let path = path.unwrap_or_else(|| panic!("{name} is not built; run `cargo build --workspace`"));
+    // If cargo needs qemu to run this program, then so does that one.
+    let runner = std::env::var("CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER").unwrap_or_default();
+    let runner = runner.split_whitespace().filter(|_| cfg!(target_arch = "aarch64"));
+    let mut words = runner.map(OsStr::new).chain([path.as_os_str()]);
+    let mut command = Command::new(words.next().unwrap());
+    command.args(words);
+    command
+}
+
+pub fn stratac() -> Command {
+    product("stratac-emulated")
+}
+
+/// Runs one of `tools/`, with the Python that `scripts/test` puts on the path.
+pub fn python(tool: &str, arguments: impl IntoIterator<Item = impl AsRef<OsStr>>) {
+    run(Command::new("python3").arg(Path::new("../tools").join(tool)).args(arguments)).succeeded();
+}
+
+/// A plan and its pack, in a folder of their own.
+pub struct Built {
+    pub folder: TempDir,
+}
+
+impl Built {
+    pub fn new(model: impl AsRef<Path>, options: &str) -> Self {
+        Self::with(stratac(), model, options)
+    }
+
+    pub fn with(mut compiler: Command, model: impl AsRef<Path>, options: &str) -> Self {
+        // A build uses every core, and two at once would both compile the kernels that they share.
+        static COMPILING: Mutex<()> = Mutex::new(());
+        let _turn = (!options.contains("--gpu none")).then(|| COMPILING.lock());
+        let built = Self { folder: tempfile::tempdir().unwrap() };
+        let cache = std::env::current_exe().unwrap().with_file_name("kernel-cache");
+        compiler.arg("build").arg(model.as_ref()).arg("-o").arg(built.path()).arg("--cache").arg(cache);
+        run(compiler.args(options.split_whitespace())).succeeded();
+        built
+    }
+
+    pub fn path(&self) -> PathBuf {
+        self.folder.path().join("plan.sp")
+    }
+
+    pub fn plan(&self) -> Plan {
+        strata_plan::file::decode(&std::fs::read(self.path()).unwrap()).unwrap()
+    }
+
+    pub fn replace_plan(&self, plan: &Plan) {
+        std::fs::write(self.path(), strata_plan::file::encode(plan)).unwrap();
+    }
+
+    /// Tests run side by side, so each keeps to one thread.
+    pub fn runtime(&self) -> Command {
+        let mut command = product("strata-run-emulated");
+        command.arg(self.path()).args(["--threads", "1"]);
+        command
+    }
+
+    /// Leaves no logits behind unless it succeeds.
+    pub fn try_score(&self, tokens: &[u32], options: &str) -> Outcome {
+        let header = format!("{{'descr': '<i4', 'fortran_order': False, 'shape': ({},), }}", tokens.len());
+        let header = format!("{header:<117}\n");
+        let (input, output) = (self.folder.path().join("tokens.npy"), self.folder.path().join("logits.npy"));
+        std::fs::write(
+            &input,
+            [b"\x93NUMPY\x01\x00\x76\x00", header.as_bytes(), bytemuck::cast_slice(tokens)].concat(),
+        )
+        .unwrap();
+        _ = std::fs::remove_file(&output);
+        let outcome =
+            run(self.runtime().arg("--score").arg(input).arg("--logits").arg(&output).args(options.split_whitespace()));
+        assert_eq!(output.exists(), outcome.code == Some(0), "{}", outcome.stderr);
+        outcome
+    }
+
+    pub fn score(&self, tokens: &[u32], options: &str) -> Table {
+        self.try_score(tokens, options).succeeded();
+        Table::read(self.folder.path().join("logits.npy"))
+    }
+
+    /// In this process, on the CPU or on an emulated Ampere GPU.
+    pub fn session(&self) -> Session {
+        fn ampere() -> driver::Result<Arc<dyn Driver>> {
+            Ok(Arc::new(EmulatedDriver::new(Options { gpus: vec![emulated_gpu(86, 12 << 30)], ..Options::default() })))
+        }
+        Session::open(&self.path(), ampere).unwrap()
+    }
+}
