@@ -96,7 +96,7 @@ impl<'m> Engine<'m> {
         let Capacities { chunk, window, context, state_bytes, .. } = self.capacities;
         let (mut position, end) = (self.model.position(), prompt.len() as u32);
         let interval = (context / 16).min(2048);
-        let answer_start = stops.last().copied();
+        let (opening_end, answer_start) = (stops.first().copied(), stops.last().copied());
         let mut previous = position;
         stops.retain(|&stop| {
             let gain = if Some(stop) == answer_start { 1 } else { LEAST_SNAPSHOT_GAIN };
@@ -122,11 +122,14 @@ impl<'m> Engine<'m> {
             if position == end {
                 return Ok(Some(count - 1));
             }
-            let at_stop = Some(position) == stop;
-            if at_stop || (state_bytes > 0 && count == chunk && position - saved >= interval) {
-                self.cache.snapshot(self.model, if at_stop { Mark::Turn } else { Mark::Interval })?;
-                saved = position;
-            }
+            let mark = match Some(position) {
+                here if here == stop && here == opening_end && here != answer_start => Mark::Opening,
+                here if here == stop => Mark::Turn,
+                _ if state_bytes > 0 && count == chunk && position - saved >= interval => Mark::Interval,
+                _ => continue,
+            };
+            self.cache.snapshot(self.model, mark)?;
+            saved = position;
         }
         Ok(None)
     }

@@ -82,7 +82,7 @@ impl Cache {
         if let Some(snapshot) =
             best.map(|index| &mut self.snapshots[index]).filter(|best| best.tokens.len() == position)
         {
-            (snapshot.used, snapshot.mark) = (self.requests, Mark::Turn);
+            (snapshot.used, snapshot.mark) = (self.requests, snapshot.mark.max(Mark::Turn));
         }
         match best {
             _ if live >= position.max(1) => {}
@@ -227,16 +227,20 @@ impl Cache {
             let victim = &self.snapshots[index];
             let is_a_whole_conversation =
                 2 * victim.gain() > victim.tokens.len() && !new.tokens.starts_with(&victim.tokens);
-            if is_a_whole_conversation && victim.worth(self.requests) > new.worth(self.requests) {
+            if is_a_whole_conversation && self.worth(victim) > self.worth(new) {
                 return None;
             }
             self.forget(index);
         }
     }
 
+    fn worth(&self, snapshot: &Snapshot) -> f64 {
+        snapshot.worth(self.requests, &self.snapshots)
+    }
+
     fn least_worth(&self) -> Option<usize> {
         let candidates = self.snapshots.iter().enumerate().filter(|(_, snapshot)| Some(snapshot.id) != self.pinned);
-        let worths = candidates.map(|(index, snapshot)| (index, snapshot.worth(self.requests)));
+        let worths = candidates.map(|(index, snapshot)| (index, self.worth(snapshot)));
         worths.min_by(|a, b| a.1.total_cmp(&b.1)).map(|(index, _)| index)
     }
 

@@ -3,12 +3,14 @@
 pub(super) type Id = u64;
 
 /// Why a snapshot was taken, which says how likely it is to be used.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Mark {
-    /// Between two messages, or where a request ended.
-    Turn,
     /// In the middle of a long prompt.
     Interval,
+    /// Between two messages, or where a request ended.
+    Turn,
+    /// After the first turn, which other conversations may share.
+    Opening,
 }
 
 pub(super) struct Snapshot {
@@ -31,9 +33,15 @@ impl Snapshot {
     }
 
     /// Going by work saved and not by age alone keeps a long conversation safe from many short ones.
-    pub fn worth(&self, now: u64) -> f64 {
-        let likelihood = if self.mark == Mark::Turn { 1.0 } else { 0.125 };
-        self.gain() as f64 * likelihood / (1 + now - self.used) as f64
+    /// The further a conversation has moved on from a snapshot, the less likely it is to come back.
+    pub fn worth(&self, now: u64, all: &[Self]) -> f64 {
+        let later = all.iter().filter(|other| other.fallbacks.contains(&(self.id, self.tokens.len()))).count();
+        let odds = match self.mark {
+            Mark::Interval => 16 * (1 + later).pow(2),
+            Mark::Turn => (1 + later).pow(2),
+            Mark::Opening => 1,
+        };
+        self.gain() as f64 / odds as f64 / (1 + now - self.used) as f64
     }
 }
 

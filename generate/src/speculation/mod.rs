@@ -137,7 +137,8 @@ impl Speculator {
                 Some((chosen, count)) if chosen == index => source.draft(model, sampler, history, count)?,
                 _ if source.grade.is_some() && source.credit >= 0.0 => {
                     source.draft(model, sampler, history, 1)?;
-                    source.credit -= source.seconds_per_token;
+                    // A first run that was slow must not put off the next trial for long.
+                    source.credit -= source.seconds_per_token.min(self.costs.seconds(1));
                 }
                 _ => {}
             }

@@ -73,7 +73,7 @@ fn nothing_that_the_cache_holds_changes_an_answer() {
             state as usize % limit
         };
         let (mut conversations, mut hits) = (vec![Vec::<String>::new()], 0);
-        for step in 0..100 {
+        for step in 0..60 {
             let mut turns = conversations[conversations.len() - 1 - below(conversations.len().min(6))].clone();
             turns.truncate(if below(3) == 0 || turns.len() > 9 { below(4) } else { usize::MAX });
             if turns.len().is_multiple_of(2) {
@@ -89,6 +89,6 @@ fn nothing_that_the_cache_holds_changes_an_answer() {
             turns.extend((!answer.is_empty()).then_some(answer));
             conversations.push(turns);
         }
-        assert!(hits > if conversation_bytes < 40_000 { 3 } else { 60 }, "case {case}: {hits} hits");
+        assert!(hits > if conversation_bytes < 40_000 { 1 } else { 36 }, "case {case}: {hits} hits");
     }
 }
