@@ -32,7 +32,12 @@ pub struct Options {
 impl Options {
     pub fn new(plan: &Plan, flags: &Measuring) -> Result<Self> {
         let &Measuring { window, speculate, json, .. } = flags;
-        let after = DECODE_STEPS.0 + DECODE_STEPS.1 + window.map_or(0, |window| EXTRA_STEPS.0 + EXTRA_STEPS.1 + window);
+        let steps = match window {
+            _ if flags.profile => profile::WINDOW_REPEATS + 1,
+            Some(_) => DECODE_STEPS.0 + DECODE_STEPS.1 + EXTRA_STEPS.0 + EXTRA_STEPS.1,
+            None => DECODE_STEPS.0 + DECODE_STEPS.1,
+        };
+        let after = steps + window.map_or(0, |window| window - 1);
         let context = plan.model.context;
         let mut depths = flags.depths.clone();
         if depths.is_empty() {

@@ -13,7 +13,7 @@ use strata_generate::Model;
 use strata_plan::{Action, Program, ProgramKind, Queue, Role};
 
 const CHUNK_REPEATS: u32 = 2;
-const WINDOW_REPEATS: u32 = 15;
+pub const WINDOW_REPEATS: u32 = 15;
 /// Prefixes are timed through this many layers, and again after the last. Deeper ones repeat them, with more noise.
 const SAMPLED_LAYERS: usize = 8;
 /// Zeroing this much keeps a fast GPU busy while the host issues one step, or launches one graph.

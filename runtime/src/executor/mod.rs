@@ -137,10 +137,7 @@ impl Executor {
             let Stage { steps, graph } = &self.stages[run.program][index];
             let steps = steps.clone();
             let issued = match graph {
-                // SAFETY: the plan is verified, and the run lies within its limits.
-                Some((lane, graph)) => {
-                    lane.enter().and_then(|d| unsafe { d.launch_graph(lane.stream, *graph) }).map_err(Error::from)
-                }
+                Some((lane, graph)) => launch_graph(lane, *graph),
                 None => self.issue(run, steps.start, true),
             };
             // The driver reports a kernel's failure in whichever call comes next.
@@ -214,6 +211,11 @@ impl Executor {
     pub fn clear_state(&self) -> Result<()> {
         self.memory.zero(self.state())
     }
+}
+
+fn launch_graph(lane: &Lane, graph: Graph) -> Result<()> {
+    // SAFETY: the graph holds steps of a verified plan, and a run is readied only if it lies within the plan's limits.
+    Ok(unsafe { lane.enter()?.launch_graph(lane.stream, graph) }?)
 }
 
 /// Cuts a program into runs of launches and copies that can be one graph on a GPU's queue, and single steps that the
