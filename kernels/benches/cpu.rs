@@ -68,7 +68,8 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         let (routed, blobs) = (routed(format, experts), Aligned::repeat(&blob, experts as usize));
         for &set in &options.isa {
             let mut cpu = Cpu::new(threads, set, precision, workspace(&routed))?;
-            let [one, many] = [1, PROMPT_TOKENS].map(|tokens| time_experts(&mut cpu, &routed, blobs.bytes(), tokens, time));
+            let [one, many] =
+                [1, PROMPT_TOKENS].map(|tokens| time_experts(&mut cpu, &routed, blobs.bytes(), tokens, time));
             let streamed = (u64::from(USED) * expert_bytes(&routed)) as f64 / one;
             let multiplied = f64::from(3 * WIDTH * HIDDEN) * f64::from(USED * PROMPT_TOKENS) / many;
             let [repacking, streamed, multiplied] = [repacking, streamed, multiplied].map(|rate| rate / 1e9);
@@ -137,7 +138,8 @@ fn workspace(routed: &Routed) -> u64 {
 fn time_experts(cpu: &mut Cpu, routed: &Routed, blobs: &[u8], tokens: u32, time: Duration) -> f64 {
     let (mut seed, mut first) = (2, 0);
     let half = |_| half::f16::from_f32(random(&mut seed) as i32 as f32 / 2f32.powi(36)).to_bits();
-    let (input, mut output): (Vec<u16>, _) = ((0..tokens * WIDTH).map(half).collect(), vec![0.0; (tokens * WIDTH) as usize]);
+    let (input, mut output): (Vec<u16>, _) =
+        ((0..tokens * WIDTH).map(half).collect(), vec![0.0; (tokens * WIDTH) as usize]);
     median_seconds(time, || {
         first += USED;
         let job = |i| ExpertJob { token: i / USED, expert: (first + i % USED) % routed.router.shape.rows, weight: 0.1 };

@@ -5,8 +5,7 @@ use super::parts::{rows_per_task, runs};
 use super::pool::Pool;
 use super::scratch::Scratch;
 use super::vector::{self, ROUNDER};
-use crate::simd::vectorised;
-use crate::weights::layout::lane;
+use crate::simd::{Floats, Simd, vectorised};
 use crate::weights::tile::GROUP;
 use bytemuck::{Pod, Zeroable};
 use strata_plan::Precision;
@@ -57,33 +56,40 @@ pub(super) fn quantise_if_fast(arithmetic: Arithmetic, floats: &[f32], groups: &
     }
 }
 
-/// The nearest multiples of a scale, which is the largest magnitude over 127. It is not finite if a value is not.
+/// Rounds to multiples of the largest magnitude over 127. Gives that scale, which is not finite if a value is not, and
+/// the sum of each half's signed bytes.
 #[inline(always)]
-pub(super) fn round_to_bytes(values: &[f32; GROUP]) -> ([i32; GROUP], f32) {
-    let mut largest = 0;
-    for value in values {
-        largest = largest.max(value.abs().to_bits());
+pub(super) fn round_to_bytes<S: Simd>(values: &[f32; GROUP], bytes: &mut [u8; GROUP]) -> (f32, [f32; 2]) {
+    let mut magnitudes = Floats::<S>::splat(0.0);
+    for part in 0..GROUP / S::LANES {
+        let values = Floats::load(&values[part * S::LANES..]);
+        magnitudes = magnitudes.max(values.max(values * -1.0));
     }
-    let largest = f32::from_bits(largest);
+    let largest = S::largest(magnitudes.0);
     let inverse = if largest > 1e-30 { 127.0 / largest } else { 0.0 };
-    let mut codes = [0; GROUP];
-    for (code, value) in codes.iter_mut().zip(values) {
-        *code = (value * inverse + ROUNDER).to_bits().wrapping_sub(ROUNDER.to_bits()) as i32;
+    let mut sums = [Floats::<S>::splat(0.0); 2];
+    for part in 0..GROUP / S::LANES {
+        let first = part * S::LANES;
+        let rounded = Floats::load(&values[first..]) * inverse + ROUNDER;
+        rounded.store_low_bytes(&mut bytes[first..]);
+        sums[first / 16] = sums[first / 16] + (rounded + -ROUNDER);
     }
-    (codes, largest / 127.0)
+    // The sums notice a NaN, where the largest magnitude may not.
+    let sums = [sums[0].sum(), sums[1].sum()];
+    (largest / 127.0 + 0.0 * (sums[0] + sums[1]), sums)
 }
 
 vectorised! {
     fn quantise<S>(floats: &[f32], groups: &mut [Quantised]) {
         for (values, group) in floats.as_chunks().0.iter().zip(groups) {
-            let (codes, scale) = round_to_bytes(values);
-            let (mut bytes, mut sums) = ([0i8; GROUP], [0i32; 2]);
-            for i in 0..GROUP {
-                bytes[i] = codes[(i & !3) | lane(i)] as i8;
-                sums[i / 16] = sums[i / 16].wrapping_add(codes[i]);
+            let mut bytes = [0; GROUP];
+            let (scale, [first, second]) = round_to_bytes::<S>(values, &mut bytes);
+            let mut quads: [u32; 8] = bytemuck::cast(bytes);
+            for quad in &mut quads {
+                *quad = (*quad & 0xff00_00ff) | (quad.swap_bytes() & 0x00ff_ff00);
             }
-            let half_totals = [scale * sums[0] as f32, scale * sums[1] as f32];
-            *group = Quantised { quads: bytemuck::cast(bytes), scale, total: half_totals[0] + half_totals[1], half_totals };
+            let (total, half_totals) = (scale * (first + second), [scale * first, scale * second]);
+            *group = Quantised { quads: bytemuck::cast(quads), scale, total, half_totals };
         }
     }
 }

@@ -6,7 +6,7 @@
 use super::multiply::{IN_ORDER, Strided, accumulate};
 use super::parts::{Bands, grid, rows_per_task, runs};
 use super::scratch::Scratch;
-use super::vector::{self, exp, row};
+use super::vector::{self, exp, prefetch_all, row};
 use super::{Fault, Run, kv_row};
 use crate::simd::{Floats, Supported, vectorised};
 use crate::weights::tile::{Line, ROWS};
@@ -27,6 +27,14 @@ pub(super) struct Cache<'a> {
     pub format: KvFormat,
     pub heads: usize,
     pub row_units: usize,
+}
+
+impl Cache<'_> {
+    /// A position's rows are each head's key, then its value.
+    #[inline(always)]
+    fn row(&self, position: usize, which: usize) -> &[u16] {
+        row(self.units, self.row_units, position * 2 * self.heads + which)
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -230,10 +238,8 @@ vectorised! {
     fn decode_rows<S>(cache: Cache, which: usize, positions: &[usize], to_come: &[usize], out: &mut [f32]) {
         let width = out.len() / positions.len();
         for ((out, position), later) in out.chunks_exact_mut(width).zip(positions).zip(to_come) {
-            for line in row(cache.units, cache.row_units, later * 2 * cache.heads + which).chunks(32) {
-                S::prefetch(line.as_ptr().cast());
-            }
-            kv_row::decode::<S>(cache.format, row(cache.units, cache.row_units, position * 2 * cache.heads + which), out);
+            prefetch_all::<S>(bytemuck::cast_slice(cache.row(*later, which)));
+            kv_row::decode::<S>(cache.format, cache.row(*position, which), out);
         }
     }
 
@@ -242,10 +248,19 @@ vectorised! {
         let (scores, last) = (&mut softmax.scores[..positions.len()], softmax.last_positions);
         let mut largest = softmax.largest.0;
         for (scores, &position) in scores.iter_mut().zip(positions) {
-            for lane in 0..ROWS {
-                let score = if position as u32 > last[lane] { f32::NEG_INFINITY } else { scores.0[lane] };
-                (scores.0[lane], largest[lane]) = (score, if score > largest[lane] { score } else { largest[lane] });
+            // The first lane's token is the earliest.
+            if position as u32 > last[0] {
+                let masked = scores.0.iter_mut().zip(last).take_while(|(_, last)| position as u32 > *last);
+                masked.for_each(|(score, _)| *score = f32::NEG_INFINITY);
             }
+        }
+        for part in 0..ROWS / S::LANES {
+            let lanes = &mut largest[part * S::LANES..];
+            let mut most = Floats::<S>::load(lanes);
+            for scores in scores.iter() {
+                most = Floats::load(&scores.0[part * S::LANES..]).max(most);
+            }
+            most.store(lanes);
         }
         let (mut shrink, mut total) = (softmax.largest.0, softmax.total.0);
         for lane in 0..ROWS {
@@ -260,8 +275,9 @@ vectorised! {
         }
         (softmax.largest.0, softmax.total.0) = (largest, total);
         for outputs in softmax.outputs.iter_mut() {
-            for part in (0..ROWS).step_by(S::LANES) {
-                (Floats::<S>::load(&outputs.0[part..]) * Floats::load(&shrink[part..])).store(&mut outputs.0[part..]);
+            for part in 0..ROWS / S::LANES {
+                let lanes = &mut outputs.0[part * S::LANES..];
+                (Floats::<S>::load(lanes) * Floats::load(&shrink[part * S::LANES..])).store(lanes);
             }
         }
     }

@@ -4,7 +4,7 @@ use super::memory::guard;
 use super::parts::{Bands, grid, runs};
 use super::ring::Ring;
 use super::scratch::Scratch;
-use super::vector::{self, dot_in, row};
+use super::vector::{self, row, two_dots};
 use super::{Fault, Run};
 use crate::simd::{Floats, Simd, vectorised};
 use strata_plan::abi::MAX_WINDOW;
@@ -81,9 +81,11 @@ pub(super) fn delta_net(op: &DeltaNet, chunk: bool, mut run: Run) -> Result<(), 
         for token in 0..tokens {
             let index = token * heads + head;
             let input = |index: usize| row(convolved, width, token * (2 * key_heads + heads) + index);
+            let (query, key) = (input(head % key_heads), input(key_heads + head % key_heads));
             let step = Step {
-                query: input(head % key_heads),
-                key: input(key_heads + head % key_heads),
+                query,
+                key,
+                overlap: vector::dot(set, query, key),
                 value: input(2 * key_heads + head),
                 decay: vector::exp(decay_rate[head] * softplus(alpha[index] + decay_bias[head])),
                 beta: vector::sigmoid(beta[index]),
@@ -112,6 +114,8 @@ struct Step<'a> {
     query: &'a [f32],
     key: &'a [f32],
     value: &'a [f32],
+    /// The product of the query and the key.
+    overlap: f32,
     decay: f32,
     beta: f32,
     updates: bool,
@@ -119,12 +123,12 @@ struct Step<'a> {
 
 #[inline(always)]
 fn apply_to_row<S: Simd>(row: &mut [f32], decay: f32, key: &[f32], error: f32) {
-    let (mut row, mut key) = (row.chunks_exact_mut(S::LANES), key.chunks_exact(S::LANES));
-    while let (Some(row), Some(key)) = (row.next(), key.next()) {
+    let key = &key[..row.len()];
+    for (row, key) in row.chunks_exact_mut(S::LANES).zip(key.chunks_exact(S::LANES)) {
         Floats::<S>::load(key).mul_add(Floats::splat(error), Floats::load(row) * decay).store(row);
     }
-    for (value, key) in row.into_remainder().iter_mut().zip(key.remainder()) {
-        *value = decay * *value + key * error;
+    for i in row.len() / S::LANES * S::LANES..row.len() {
+        row[i] = decay * row[i] + key[i] * error;
     }
 }
 
@@ -137,11 +141,11 @@ vectorised! {
 
     /// Leaves the token's errors, and what its query reads from the new state, which it works out from the old one.
     fn advance<S>(state: &mut [f32], step: &Step, errors: &mut [f32], read: &mut [f32]) {
-        let Step { query, key, value, decay, beta, updates } = *step;
-        let overlap = dot_in::<S>(query, key);
+        let Step { query, key, value, overlap, decay, beta, updates } = *step;
         for (j, row) in state.chunks_exact_mut(key.len()).enumerate() {
-            errors[j] = beta * (value[j] - decay * dot_in::<S>(row, key));
-            read[j] = decay * dot_in::<S>(row, query) + overlap * errors[j];
+            let (with_key, with_query) = two_dots::<S>(row, key, query);
+            errors[j] = beta * (value[j] - decay * with_key);
+            read[j] = decay * with_query + overlap * errors[j];
             if updates {
                 apply_to_row::<S>(row, decay, key, errors[j]);
             }

@@ -2,7 +2,7 @@
 
 use super::activations::round_to_bytes;
 use super::vector::{narrow, widen_in};
-use crate::simd::{Simd, Supported, half_to_float};
+use crate::simd::{Simd, Supported, half_to_float, vectorised};
 use crate::weights::tile::GROUP;
 use strata_plan::op::KvFormat;
 
@@ -14,13 +14,16 @@ pub(super) fn units(format: KvFormat, head_width: u32) -> usize {
 pub(super) fn encode(set: Supported, format: KvFormat, values: &[f32], row: &mut [u16]) {
     match format {
         KvFormat::F16 => narrow(set, values, row),
-        KvFormat::Int8 => {
-            let (bytes, scales) = row.split_at_mut(values.len() / 2);
-            let bytes = bytemuck::cast_slice_mut::<u16, i8>(bytes).as_chunks_mut::<GROUP>().0;
-            for ((values, bytes), stored_scale) in values.as_chunks().0.iter().zip(bytes).zip(scales) {
-                let (codes, scale) = round_to_bytes(values);
-                (*bytes, *stored_scale) = (codes.map(|code| code as i8), half::f16::from_f32(scale).to_bits());
-            }
+        KvFormat::Int8 => encode_bytes(set, values, row),
+    }
+}
+
+vectorised! {
+    fn encode_bytes<S>(values: &[f32], row: &mut [u16]) {
+        let (bytes, scales) = row.split_at_mut(values.len() / 2);
+        let bytes = bytemuck::cast_slice_mut::<u16, u8>(bytes).as_chunks_mut().0;
+        for ((values, bytes), scale) in values.as_chunks().0.iter().zip(bytes).zip(scales) {
+            *scale = half::f16::from_f32(round_to_bytes::<S>(values, bytes).0).to_bits();
         }
     }
 }

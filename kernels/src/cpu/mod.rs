@@ -149,7 +149,7 @@ impl Cpu {
     }
 }
 
-/// The workspace that `op` needs for up to `capacity` tokens, anywhere in `context` positions, on any number of threads.
+/// The workspace that `op` needs for up to `capacity` tokens, anywhere in `context` positions, on any threads.
 pub fn workspace_bytes(op: &Op, capacity: u32, context: u32) -> u64 {
     let (scratch, tokens) = (&mut Scratch::counting(), capacity as usize);
     match op {

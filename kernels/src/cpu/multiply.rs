@@ -86,12 +86,12 @@ vectorised! {
     pub(super) fn accumulate<S>(panel: &[Line], input: Strided, sums: &mut [Line]) {
         // Eight registers of sums hide the latency of the additions.
         let height = S::LANES / 2;
-        let (mut rows, mut sums) = (input.rows.chunks_exact(height), sums[..input.rows.len()].chunks_exact_mut(height));
-        while let (Some(rows), Some(sums)) = (rows.next(), sums.next()) {
+        let whole = input.rows.len() / height * height;
+        for (rows, sums) in input.rows.chunks_exact(height).zip(sums.chunks_exact_mut(height)) {
             accumulate_rows::<S>(panel, Strided { rows, ..input }, sums, height);
         }
-        for (rows, sums) in rows.remainder().chunks(1).zip(sums.into_remainder().chunks_mut(1)) {
-            accumulate_rows::<S>(panel, Strided { rows, ..input }, sums, 1);
+        for i in whole..input.rows.len() {
+            accumulate_rows::<S>(panel, Strided { rows: &input.rows[i..], ..input }, &mut sums[i..], 1);
         }
     }
 }

@@ -57,9 +57,7 @@ pub(super) fn gather(op: &NgramGather, run: Run) -> Result<(), Fault> {
 
 vectorised! {
     fn prefetch<S>(bytes: &[u8]) {
-        for byte in bytes.iter().step_by(64).chain(bytes.last()) {
-            S::prefetch(byte);
-        }
+        vector::prefetch_all::<S>(bytes);
     }
 }
 

@@ -24,31 +24,45 @@ pub(super) fn sigmoid(x: f32) -> f32 {
     1.0 / (1.0 + exp(-x))
 }
 
+/// The products of `a` with two others.
 #[inline(always)]
-pub(super) fn dot_in<S: Simd>(a: &[f32], b: &[f32]) -> f32 {
-    let (mut a, mut b) = (a.chunks_exact(2 * S::LANES), b[..a.len()].chunks_exact(2 * S::LANES));
-    let (mut even, mut odd) = (Floats::<S>::splat(0.0), Floats::splat(0.0));
-    while let (Some(a), Some(b)) = (a.next(), b.next()) {
-        even = Floats::load(a).mul_add(Floats::load(b), even);
-        odd = Floats::load(&a[S::LANES..]).mul_add(Floats::load(&b[S::LANES..]), odd);
+pub(super) fn two_dots<S: Simd>(a: &[f32], b: &[f32], c: &[f32]) -> (f32, f32) {
+    let (mut with_b, mut with_c) = (Floats::<S>::splat(0.0), Floats::<S>::splat(0.0));
+    let (b, c, whole) = (&b[..a.len()], &c[..a.len()], a.len() / S::LANES * S::LANES);
+    for ((a, b), c) in a.chunks_exact(S::LANES).zip(b.chunks_exact(S::LANES)).zip(c.chunks_exact(S::LANES)) {
+        with_b = Floats::load(a).mul_add(Floats::load(b), with_b);
+        with_c = Floats::load(a).mul_add(Floats::load(c), with_c);
     }
-    a.remainder().iter().zip(b.remainder()).fold((even + odd).sum(), |sum, (a, b)| sum + a * b)
+    (whole..a.len()).fold((with_b.sum(), with_c.sum()), |sums, i| (sums.0 + a[i] * b[i], sums.1 + a[i] * c[i]))
+}
+
+#[inline(always)]
+pub(super) fn prefetch_all<S: Simd>(bytes: &[u8]) {
+    let skew = bytes.as_ptr().addr() % 64;
+    for line in 0..(skew + bytes.len()).div_ceil(64) {
+        S::prefetch(bytes.as_ptr().wrapping_add(64 * line).wrapping_sub(skew));
+    }
 }
 
 #[inline(always)]
 pub(super) fn widen_in<S: Simd>(halves: &[u16], out: &mut [f32]) {
-    let (mut halves, mut out) = (halves[..out.len()].chunks_exact(S::LANES), out.chunks_exact_mut(S::LANES));
-    while let (Some(halves), Some(out)) = (halves.next(), out.next()) {
+    let halves = &halves[..out.len()];
+    for (halves, out) in halves.chunks_exact(S::LANES).zip(out.chunks_exact_mut(S::LANES)) {
         Floats::<S>::load_halves(halves).store(out);
     }
-    for (&half, out) in halves.remainder().iter().zip(out.into_remainder()) {
-        *out = half_to_float(half.into());
+    for i in out.len() / S::LANES * S::LANES..out.len() {
+        out[i] = half_to_float(halves[i].into());
     }
 }
 
 vectorised! {
     pub(super) fn dot<S>(a: &[f32], b: &[f32]) -> f32 {
-        dot_in::<S>(a, b)
+        let (mut even, mut odd, step) = (Floats::<S>::splat(0.0), Floats::splat(0.0), 2 * S::LANES);
+        for (a, b) in a.chunks_exact(step).zip(b[..a.len()].chunks_exact(step)) {
+            even = Floats::load(a).mul_add(Floats::load(b), even);
+            odd = Floats::load(&a[S::LANES..]).mul_add(Floats::load(&b[S::LANES..]), odd);
+        }
+        (a.len() / step * step..a.len()).fold((even + odd).sum(), |sum, i| sum + a[i] * b[i])
     }
 
     /// From the bits of f16 values.
@@ -58,12 +72,11 @@ vectorised! {
 
     /// To the bits of f16 values.
     pub(super) fn narrow<S>(values: &[f32], out: &mut [u16]) {
-        let (mut values, mut out) = (values[..out.len()].chunks_exact(S::LANES), out.chunks_exact_mut(S::LANES));
-        while let (Some(values), Some(out)) = (values.next(), out.next()) {
+        for (values, out) in values[..out.len()].chunks_exact(S::LANES).zip(out.chunks_exact_mut(S::LANES)) {
             Floats::<S>::load(values).store_halves(out);
         }
-        for (&value, out) in values.remainder().iter().zip(out.into_remainder()) {
-            *out = half::f16::from_f32(value).to_bits();
+        for i in out.len() / S::LANES * S::LANES..out.len() {
+            out[i] = half::f16::from_f32(values[i]).to_bits();
         }
     }
 

@@ -28,6 +28,11 @@ impl Simd for Avx2 {
         unsafe fn store_f16(to: *mut u16, floats: __m256) {
             _mm_storeu_si128(to.cast(), _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(floats))
         }
+        unsafe fn store_low_bytes(to: *mut u8, floats: __m256) {
+            let bytes = _mm256_shuffle_epi8(_mm256_castps_si256(floats), Self::splat(0x0c08_0400));
+            let joined = _mm_unpacklo_epi32(_mm256_castsi256_si128(bytes), _mm256_extracti128_si256::<1>(bytes));
+            _mm_storel_epi64(to.cast(), joined)
+        }
         unsafe fn gather(table: *const u32, indices: __m256i) -> __m256i {
             _mm256_i32gather_epi32::<4>(table.cast(), indices)
         }
@@ -38,6 +43,11 @@ impl Simd for Avx2 {
         fn xor(a: __m256i, b: __m256i) -> __m256i { _mm256_xor_si256(a, b) }
         fn shift_left(a: __m256i, bits: u32) -> __m256i { _mm256_sllv_epi32(a, Self::splat(bits)) }
         fn shift_right(a: __m256i, bits: u32) -> __m256i { _mm256_srlv_epi32(a, Self::splat(bits)) }
+        fn repeat_byte(a: __m256i, byte: u32) -> __m256i {
+            let first_bytes = _mm256_broadcastsi128_si256(_mm_setr_epi32(0, 0x0404_0404, 0x0808_0808, 0x0c0c_0c0c));
+            _mm256_shuffle_epi8(a, Self::or(first_bytes, _mm256_set1_epi8(byte as i8)))
+        }
+        fn mul_halves(a: __m256i, b: __m256i) -> __m256i { _mm256_mullo_epi16(a, b) }
         fn look_up(table: &[u8; 16], bytes: __m256i) -> __m256i {
             _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(table.as_ptr().cast())), bytes)
         }
@@ -70,10 +80,16 @@ impl Simd for Avx2 {
         fn add(a: __m256, b: __m256) -> __m256 { _mm256_add_ps(a, b) }
         fn mul(a: __m256, b: __m256) -> __m256 { _mm256_mul_ps(a, b) }
         fn mul_add(a: __m256, b: __m256, addend: __m256) -> __m256 { _mm256_fmadd_ps(a, b, addend) }
+        fn max(a: __m256, b: __m256) -> __m256 { _mm256_max_ps(a, b) }
         fn sum(a: __m256) -> f32 {
             let four = _mm_add_ps(_mm256_castps256_ps128(a), _mm256_extractf128_ps::<1>(a));
             let two = _mm_add_ps(four, _mm_movehl_ps(four, four));
             _mm_cvtss_f32(_mm_add_ss(two, _mm_movehdup_ps(two)))
+        }
+        fn largest(a: __m256) -> f32 {
+            let four = _mm_max_ps(_mm256_castps256_ps128(a), _mm256_extractf128_ps::<1>(a));
+            let two = _mm_max_ps(four, _mm_movehl_ps(four, four));
+            _mm_cvtss_f32(_mm_max_ss(two, _mm_movehdup_ps(two)))
         }
 
         fn prefetch(address: *const u8) { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }

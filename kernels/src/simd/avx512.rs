@@ -28,6 +28,9 @@ impl Simd for Avx512 {
         unsafe fn store_f16(to: *mut u16, floats: __m512) {
             _mm256_storeu_si256(to.cast(), _mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(floats))
         }
+        unsafe fn store_low_bytes(to: *mut u8, floats: __m512) {
+            _mm_storeu_si128(to.cast(), _mm512_cvtepi32_epi8(_mm512_castps_si512(floats)))
+        }
         unsafe fn gather(table: *const u32, indices: __m512i) -> __m512i {
             _mm512_i32gather_epi32::<4>(indices, table.cast())
         }
@@ -38,6 +41,11 @@ impl Simd for Avx512 {
         fn xor(a: __m512i, b: __m512i) -> __m512i { _mm512_xor_si512(a, b) }
         fn shift_left(a: __m512i, bits: u32) -> __m512i { _mm512_sllv_epi32(a, Self::splat(bits)) }
         fn shift_right(a: __m512i, bits: u32) -> __m512i { _mm512_srlv_epi32(a, Self::splat(bits)) }
+        fn repeat_byte(a: __m512i, byte: u32) -> __m512i {
+            let first_bytes = _mm512_broadcast_i32x4(_mm_setr_epi32(0, 0x0404_0404, 0x0808_0808, 0x0c0c_0c0c));
+            _mm512_shuffle_epi8(a, Self::or(first_bytes, _mm512_set1_epi8(byte as i8)))
+        }
+        fn mul_halves(a: __m512i, b: __m512i) -> __m512i { _mm512_mullo_epi16(a, b) }
         fn look_up(table: &[u8; 16], bytes: __m512i) -> __m512i {
             _mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128(table.as_ptr().cast())), bytes)
         }
@@ -59,7 +67,9 @@ impl Simd for Avx512 {
         fn add(a: __m512, b: __m512) -> __m512 { _mm512_add_ps(a, b) }
         fn mul(a: __m512, b: __m512) -> __m512 { _mm512_mul_ps(a, b) }
         fn mul_add(a: __m512, b: __m512, addend: __m512) -> __m512 { _mm512_fmadd_ps(a, b, addend) }
+        fn max(a: __m512, b: __m512) -> __m512 { _mm512_max_ps(a, b) }
         fn sum(a: __m512) -> f32 { _mm512_reduce_add_ps(a) }
+        fn largest(a: __m512) -> f32 { _mm512_reduce_max_ps(a) }
 
         fn prefetch(address: *const u8) { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
     }

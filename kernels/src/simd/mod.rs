@@ -35,11 +35,11 @@ pub(crate) trait Simd: Copy {
     unsafe fn load_u64(from: *const u8) -> [Self::W; 2];
     unsafe fn load_f16(from: *const u8) -> Self::F;
     /// # Safety
-    /// `LANES` elements must be writable.
+    /// This and the other stores write `LANES` elements, which must be writable.
     unsafe fn store_f32(to: *mut f32, floats: Self::F);
-    /// # Safety
-    /// `LANES` elements must be writable.
     unsafe fn store_f16(to: *mut u16, floats: Self::F);
+    /// The lowest byte of each float's bits.
+    unsafe fn store_low_bytes(to: *mut u8, floats: Self::F);
     /// # Safety
     /// Every index must lie within the table.
     unsafe fn gather(table: *const u32, indices: Self::W) -> Self::W;
@@ -50,6 +50,10 @@ pub(crate) trait Simd: Copy {
     fn xor(a: Self::W, b: Self::W) -> Self::W;
     fn shift_left(a: Self::W, bits: u32) -> Self::W;
     fn shift_right(a: Self::W, bits: u32) -> Self::W;
+    /// Copies one byte of each word to all four.
+    fn repeat_byte(a: Self::W, byte: u32) -> Self::W;
+    /// The low 16 bits of the product of each 16-bit half.
+    fn mul_halves(a: Self::W, b: Self::W) -> Self::W;
     /// Replaces every byte, which must be below 16, by its entry.
     fn look_up(table: &[u8; 16], bytes: Self::W) -> Self::W;
     /// In each lane, the sum over `q` of the products of the bytes of `quads[q]` with the four of `factors[q]`.
@@ -63,7 +67,11 @@ pub(crate) trait Simd: Copy {
     fn add(a: Self::F, b: Self::F) -> Self::F;
     fn mul(a: Self::F, b: Self::F) -> Self::F;
     fn mul_add(a: Self::F, b: Self::F, addend: Self::F) -> Self::F;
+    /// Either operand, or NaN, if one is NaN.
+    fn max(a: Self::F, b: Self::F) -> Self::F;
+    /// These two go across the lanes.
     fn sum(a: Self::F) -> f32;
+    fn largest(a: Self::F) -> f32;
 
     /// Starts to fetch a cache line, if the address is a valid one.
     fn prefetch(address: *const u8);

@@ -21,6 +21,17 @@ impl<S: Simd> Words<S> {
         (self >> first) & ((1 << count) - 1)
     }
 
+    #[inline(always)]
+    pub fn repeat_byte(self, byte: u32) -> Self {
+        Self(S::repeat_byte(self.0, byte))
+    }
+
+    /// Replaces every byte, which must be below 16, by its entry.
+    #[inline(always)]
+    pub fn look_up(self, table: &[u8; 16]) -> Self {
+        Self(S::look_up(table, self.0))
+    }
+
     /// Indices wrap around the table.
     #[inline(always)]
     pub fn gather<const N: usize>(self, table: &[u32; N]) -> Self {
@@ -77,8 +88,19 @@ impl<S: Simd> Floats<S> {
     }
 
     #[inline(always)]
+    pub fn store_low_bytes(self, to: &mut [u8]) {
+        // SAFETY: the slice has room for each lane.
+        unsafe { S::store_low_bytes(to[..S::LANES].as_mut_ptr(), self.0) }
+    }
+
+    #[inline(always)]
     pub fn mul_add(self, factor: Self, addend: Self) -> Self {
         Self(S::mul_add(self.0, factor.0, addend.0))
+    }
+
+    #[inline(always)]
+    pub fn max(self, other: Self) -> Self {
+        Self(S::max(self.0, other.0))
     }
 
     #[inline(always)]

@@ -72,6 +72,12 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
+    unsafe fn store_low_bytes(to: *mut u8, floats: Self::F) {
+        // SAFETY: the caller vouches for the memory.
+        unsafe { *to.cast() = lanes!(i => floats[i].to_bits() as u8) }
+    }
+
+    #[inline(always)]
     unsafe fn gather(table: *const u32, indices: Self::W) -> Self::W {
         // SAFETY: the caller vouches for the indices.
         unsafe { lanes!(i => *table.wrapping_add(indices[i] as usize)) }
@@ -107,6 +113,16 @@ impl Simd for Portable {
         lanes!(i => a[i] >> bits)
     }
 
+    #[inline(always)]
+    fn repeat_byte(a: Self::W, byte: u32) -> Self::W {
+        lanes!(i => ((a[i] >> (8 * byte)) & 255) * 0x0101_0101)
+    }
+
+    #[inline(always)]
+    fn mul_halves(a: Self::W, b: Self::W) -> Self::W {
+        lanes!(i => (a[i].wrapping_mul(b[i]) & 0xffff) | (a[i] >> 16).wrapping_mul(b[i] & 0xffff_0000))
+    }
+
     #[inline(never)]
     fn look_up(table: &[u8; 16], bytes: Self::W) -> Self::W {
         bytemuck::cast(bytemuck::cast::<_, [u8; 16]>(bytes).map(|byte| table[usize::from(byte % 16)]))
@@ -114,7 +130,11 @@ impl Simd for Portable {
 
     #[inline(always)]
     fn dot<const N: usize>(quads: [Self::W; N], factors: &[u32; N], _largest: u8) -> Self::W {
-        dot(&quads, factors)
+        let mut sums = [0; 4];
+        for q in 0..N {
+            sums = add_products(sums, quads[q], factors[q]);
+        }
+        sums
     }
 
     #[inline(always)]
@@ -149,23 +169,41 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
+    fn max(a: Self::F, b: Self::F) -> Self::F {
+        lanes!(i => if a[i] > b[i] { a[i] } else { b[i] })
+    }
+
+    #[inline(always)]
     fn sum(a: Self::F) -> f32 {
         (a[0] + a[2]) + (a[1] + a[3])
+    }
+
+    #[inline(always)]
+    fn largest(a: Self::F) -> f32 {
+        a[0].max(a[2]).max(a[1].max(a[3]))
     }
 
     #[inline(always)]
     fn prefetch(_address: *const u8) {}
 }
 
-#[inline(never)]
-fn dot<const N: usize>(quads: &[[u32; 4]; N], factors: &[u32; N]) -> [u32; 4] {
-    let mut sums = [0i32; 4];
-    for (quad, factors) in quads.iter().zip(factors) {
-        let (codes, factors) = (bytemuck::cast::<_, [[u8; 4]; 4]>(*quad), factors.to_le_bytes());
-        for (sum, codes) in sums.iter_mut().zip(codes) {
-            let products = lanes!(i => i32::from(codes[i]) * i32::from(factors[i] as i8));
-            *sum = products.into_iter().fold(*sum, i32::wrapping_add);
-        }
-    }
-    bytemuck::cast(sums)
+/// Every x86-64 CPU has SSE2, but the compiler does not find these instructions by itself.
+#[cfg(target_arch = "x86_64")]
+#[inline(always)]
+fn add_products(sums: [u32; 4], codes: [u32; 4], factors: u32) -> [u32; 4] {
+    use std::arch::x86_64::*;
+    // SAFETY: SSE2 is part of the architecture.
+    bytemuck::cast(unsafe {
+        let (codes, factors) = (bytemuck::cast(codes), _mm_set1_epi32(factors as i32));
+        let even_factors = _mm_srai_epi16::<8>(_mm_slli_epi16::<8>(factors));
+        let even = _mm_madd_epi16(_mm_and_si128(codes, _mm_set1_epi16(255)), even_factors);
+        let odd = _mm_madd_epi16(_mm_srli_epi16::<8>(codes), _mm_srai_epi16::<8>(factors));
+        _mm_add_epi32(bytemuck::cast(sums), _mm_add_epi32(even, odd))
+    })
+}
+
+#[cfg(not(target_arch = "x86_64"))]
+fn add_products(sums: [u32; 4], codes: [u32; 4], factors: u32) -> [u32; 4] {
+    let product = |codes: u32, shift: usize| i32::from((codes >> shift) as u8) * i32::from((factors >> shift) as i8);
+    lanes!(lane => lanes!(byte => product(codes[lane], 8 * byte)).into_iter().fold(sums[lane], u32::wrapping_add_signed))
 }

@@ -93,7 +93,9 @@ float_types! {
 }
 
 macro_rules! block_types {
-    ($at:ident; $($name:ident(zero $zero:literal, largest $largest:literal, halves $halves:literal) => $group:expr;)*) => {$(
+    ($at:ident; $(
+        $name:ident(zero $zero:literal, largest $largest:literal, halves $halves:literal) => $group:expr;
+    )*) => {$(
         #[allow(non_camel_case_types, clippy::upper_case_acronyms)]
         pub(crate) struct $name;
 
@@ -183,7 +185,9 @@ block_types! { at;
     };
     IQ2_XS(zero 43, largest 86, halves true) => {
         let words = at.codes(0);
-        let entries = each!(k in [0 1 2 3] => (words[k as usize / 2] >> (16 * (k % 2))).gather(&codebooks::IQ2_XS.nibbles));
+        let entries = each!(k in [0 1 2 3] => {
+            (words[k as usize / 2] >> (16 * (k % 2))).gather(&codebooks::IQ2_XS.nibbles)
+        });
         // The sign bytes of entries 0, 2, 1 and 3, so those are exchanged there and back.
         let signs = even_signs(((words[0] >> 9) & 0x007f_007f) | ((words[1] >> 1) & 0x7f00_7f00));
         let [a, b, e, f, c, d, g, h] = signed([entries[0], entries[2], entries[1], entries[3]], signs, &IQ2_CODES);
@@ -194,15 +198,16 @@ block_types! { at;
         let entries = each!(k in [0 1 2 3] => {
             (low.field(8 * k, 8) | (move_bits(sub, 2 * k, 8) & 0x300)).gather(&codebooks::IQ2_S.nibbles)
         });
-        halved(signed(entries, signs, &IQ2_CODES), each!(h in [0 1] => at.scale() * odd(sub.field(8 + 4 * h, 4), 0.125)))
+        let scales = each!(h in [0 1] => at.scale() * odd(sub.field(8 + 4 * h, 4), 0.125));
+        halved(signed(entries, signs, &IQ2_CODES), scales)
     };
     IQ3_XXS(zero 62, largest 124, halves false) => {
         let (indices, word) = (at.codes(0), at.extra());
         let quads = each!(q in [0 1 2 3 4 5 6 7] => {
             (indices[q as usize / 4] >> (8 * (q % 4))).gather(&codebooks::IQ3_XXS.nibbles)
         });
-        let quads = signed(paired(quads), even_signs(spread_sevens(word)), const { &mirrored(&IQ3_XXS_LEVELS, 62) });
-        whole(quads, at.scale() * odd(word >> 28, 0.25))
+        let signs = even_signs(spread_sevens(word));
+        whole(signed_quads(quads, signs, const { &mirrored(&IQ3_XXS_LEVELS, 62) }), at.scale() * odd(word >> 28, 0.25))
     };
     IQ3_S(zero 15, largest 30, halves false) => {
         let (low, top) = (at.codes(0), at.sub());
@@ -210,7 +215,7 @@ block_types! { at;
             (low[q as usize / 4].field(8 * (q % 4), 8) | ((top << (8 - q)) & 0x100)).gather(&codebooks::IQ3_S.nibbles)
         });
         let scale = at.scale() * odd(at.block_extra().field(4 * at.index(), 4), 1.0);
-        whole(signed(paired(quads), at.extra(), const { &mirrored(&IQ3_S_LEVELS, 15) }), scale)
+        whole(signed_quads(quads, at.extra(), const { &mirrored(&IQ3_S_LEVELS, 15) }), scale)
     };
 }
 
@@ -330,7 +335,7 @@ fn five_bits<S: Simd>(at: Cursor<S>) -> [Words<S>; 8] {
 #[inline(always)]
 fn levels<S: Simd>(words: [Words<S>; 4], table: &[u8; 16]) -> [Words<S>; 8] {
     let indices = nibbles(words);
-    each!(q in [0 1 2 3 4 5 6 7] => Words(S::look_up(table, indices[q as usize].0)))
+    each!(q in [0 1 2 3 4 5 6 7] => indices[q as usize].look_up(table))
 }
 
 /// Looks up the indices coding.
@@ -339,24 +344,15 @@ fn indexed<S: Simd>(at: Cursor<S>, table: &[u8; 16]) -> [Words<S>; 8] {
     let words = four_words(at);
     each!(q in [0 1 2 3 4 5 6 7] => {
         let (word, first) = (words[q as usize / 2], 16 * (q % 2));
-        Words(S::look_up(table, (((word >> first) & 0x0f0f) | (move_bits(word, first + 4, 16) & 0x0f0f_0000)).0))
+        (((word >> first) & 0x0f0f) | (move_bits(word, first + 4, 16) & 0x0f0f_0000)).look_up(table)
     })
-}
-
-/// Joins entries of four values into words of the nibbles coding.
-#[inline(always)]
-fn paired<S: Simd>(quads: [Words<S>; 8]) -> [Words<S>; 4] {
-    each!(k in [0 1 2 3] => quads[2 * k as usize] | (quads[2 * k as usize + 1] << 4))
 }
 
 /// The entry with the given low byte and top three bits, with the bit `negative` as the top bit of every nibble.
 #[inline(always)]
 fn iq1_word<S: Simd>(low: Words<S>, top: Words<S>, negative: Words<S>) -> Words<S> {
-    let in_every_byte = S::look_up(&[0, 0x88, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0], {
-        let twice = negative | (negative << 8);
-        (twice | (twice << 16)).0
-    });
-    (low | (top << 8)).gather(&codebooks::IQ1.nibbles) | Words(in_every_byte)
+    let top_bits = Words(S::mul_halves(negative.repeat_byte(0).0, S::splat(0x0088_0088)));
+    (low | (top << 8)).gather(&codebooks::IQ1.nibbles) | top_bits
 }
 
 /// Gives each of four 7-bit fields a byte.
@@ -370,16 +366,27 @@ fn spread_sevens<S: Simd>(word: Words<S>) -> Words<S> {
 #[inline(always)]
 fn even_signs<S: Simd>(sevens: Words<S>) -> Words<S> {
     const PARITY: [u8; 16] = [0, 128, 128, 0, 128, 0, 0, 128, 128, 0, 0, 128, 0, 128, 128, 0];
-    sevens | Words(S::look_up(&PARITY, ((sevens ^ (sevens >> 4)) & 0x0f0f_0f0f).0))
+    sevens | ((sevens ^ (sevens >> 4)) & 0x0f0f_0f0f).look_up(&PARITY)
 }
 
-/// Looks up words of level indices, each with a byte of `signs` as the top bits of its nibbles.
+/// One byte of `signs` as the top bits of a word of the nibbles coding. The word's other bits mean nothing.
+#[inline(always)]
+fn spread_signs<S: Simd>(signs: Words<S>, byte: u32) -> Words<S> {
+    // Even signs belong in the low half and odd ones in the high. Each product is two shifted copies, which meet
+    // in one unused bit only.
+    Words(S::mul_halves((signs.repeat_byte(byte) & 0x00aa_0055).0, S::splat(0x0104_0208)))
+}
+
+/// Looks up entries of eight level indices, each with a byte of `signs`.
 #[inline(always)]
 fn signed<S: Simd>(entries: [Words<S>; 4], signs: Words<S>, table: &[u8; 16]) -> [Words<S>; 8] {
-    // The even signs of an entry belong in the low half of its word and the odd ones in the high half.
-    let words = each!(k in [0 1 2 3] => {
-        let parted = ((signs >> (8 * k)) & 0x55) | (move_bits(signs, 8 * k + 1, 16) & 0x0055_0000);
-        entries[k as usize] | (((parted << 3) | (parted << 9)) & 0x8888_8888)
-    });
-    levels(words, table)
+    levels(each!(k in [0 1 2 3] => entries[k as usize] | (spread_signs(signs, k) & 0x8888_8888)), table)
+}
+
+/// Looks up entries of four level indices, each with half a byte of `signs`.
+#[inline(always)]
+fn signed_quads<S: Simd>(entries: [Words<S>; 8], signs: Words<S>, table: &[u8; 16]) -> [Words<S>; 8] {
+    each!(q in [0 1 2 3 4 5 6 7] => {
+        (entries[q as usize] | ((spread_signs(signs, q / 2) >> (4 * (q % 2))) & 0x0808_0808)).look_up(table)
+    })
 }

@@ -54,6 +54,25 @@ fn byte_products_do_not_saturate() {
     }
 }
 
+#[test]
+fn rounding_to_bytes_hides_nothing_that_is_not_finite() {
+    let mut bench = Bench::default();
+    let (matrix, output) = (bench.matrix(WeightType::Q8_0, 1, 32).0, bench.zeros(64));
+    let mut input = bench.values(64 * 32);
+    for token in 0..64 {
+        input[32 * token + token % 32] = if token < 32 { f32::NAN } else { f32::NEG_INFINITY };
+    }
+    let op = Op::Project(Project {
+        input: bench.add_halves(&input),
+        products: vec![Product { matrix, output }],
+        scale: 1.0,
+    });
+    for mut cpu in cpus(&op, 64, 64, Precision::Fast) {
+        bench.run(&mut cpu, &op, 0, 64, true).unwrap();
+        assert!(bench.get::<f32>(output).iter().all(|product| !product.is_finite()));
+    }
+}
+
 fn network([gate, up, down]: &[Rows; 3], input: &[f32]) -> Vec<f32> {
     let hidden = product(gate, input).into_iter().zip(product(up, input)).map(|(gate, up)| gate * sigmoid(gate) * up);
     product(down, &hidden.collect::<Vec<_>>())
