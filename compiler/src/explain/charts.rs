@@ -12,11 +12,11 @@ const TOP: f64 = 10.0;
 const WIDTH: f64 = 870.0;
 const HEIGHT: f64 = 260.0;
 
-/// A bar for each pool, as long as its budget.
+/// For each pool, a bar of what it holds, and under it a gauge of how much of its budget that is.
 pub fn memory_map(ledger: &Ledger) -> String {
     let (mut bars, mut purposes) = (String::new(), BTreeSet::new());
     for (name, pool) in ledger.columns() {
-        let whole = pool.budget_bytes.unwrap_or(0).max(pool.planned_bytes) as f64;
+        let whole = pool.planned_bytes as f64;
         let budget = pool.budget_bytes.map(|budget| format!(" of {}", size(budget))).unwrap_or_default();
         bars += &format!("<p><b>{name}</b> {}{budget}</p>\n<div class=\"bar\">", size(pool.planned_bytes));
         for (&purpose, &bytes) in &pool.parts {
@@ -28,10 +28,14 @@ pub fn memory_map(ledger: &Ledger) -> String {
             );
         }
         bars += "</div>\n";
+        if let Some(budget) = pool.budget_bytes {
+            let percent = 100.0 * whole / budget as f64;
+            bars += &format!("<div class=\"bar gauge\"><i style=\"width:{percent:.3}%\"></i></div>\n");
+        }
     }
     let keys =
         purposes.iter().map(|purpose| format!("<span class=\"key {purpose:?}\"><i></i>{}</span> ", purpose.label()));
-    format!("<p>{}</p>\n{bars}", keys.collect::<String>())
+    format!("<p>A thin bar shows how much of the budget is planned.</p>\n<p>{}</p>\n{bars}", keys.collect::<String>())
 }
 
 /// How many of the experts the GPUs' budgets could hold as the KV cache grows.

@@ -79,8 +79,9 @@ fn check_compares_the_host_field_by_field() {
 #[ignore = "needs NVRTC"]
 fn a_gpu_plan_is_built_checked_against_other_cards_and_explained() {
     let folder = Folder::new();
-    let cache = std::path::Path::new(env!("CARGO_TARGET_TMPDIR")).join("kernels");
-    folder.write("strata.toml", "gpu = 'sm_121'\nctx = 512");
+    // The end-to-end tests need the same kernels, and keep them here too.
+    let cache = std::env::current_exe().unwrap().with_file_name("kernel-cache");
+    folder.write("strata.toml", "gpu = 'sm_121'\nctx = '256k'\nchunk = 512");
     let build = || folder.run_words(&["build", "--json", "--cache", cache.to_str().unwrap()]);
     assert_eq!(build().code, 0);
     let (bytes, plan) = (folder.read("plan.sp"), plan_of(&folder));
