@@ -41,6 +41,7 @@ pub fn purposes(plan: &Plan) -> Vec<Purpose> {
         Role::Weight(_) => Purpose::Weights,
         Role::PerPosition { .. } => Purpose::KvCache,
         Role::Recurrent => Purpose::State,
+        Role::Slots { .. } => Purpose::Experts,
         Role::Scratch | Role::Exchange => Purpose::Scratch,
     });
     let mut purposes: Vec<Purpose> = by_role.collect();

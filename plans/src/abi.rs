@@ -40,6 +40,8 @@ pub const FAULT_INDEX: u32 = 1;
 pub const FAULT_BOUNDS: u32 = 2;
 /// In a checked plan: a write at byte `index` of an argument declared read-only.
 pub const FAULT_READ_ONLY: u32 = 3;
+/// The host left the word at byte `index` of a mailbox zero for `limit` milliseconds.
+pub const FAULT_HOST_LATE: u32 = 4;
 
 /// The best logits of one row, best first, the lower token first among equals.
 /// Past the end of a smaller vocabulary, tokens are `u32::MAX` and logits minus infinity.

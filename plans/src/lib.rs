@@ -11,6 +11,7 @@ mod planned_bytes;
 mod program;
 mod target;
 mod text;
+mod tiers;
 mod verify;
 mod weight_type;
 
@@ -18,6 +19,7 @@ pub use memory::*;
 pub use program::*;
 pub use target::*;
 pub use text::*;
+pub use tiers::*;
 pub use verify::{Rule, VerifyError, verify};
 pub use weight_type::*;
 

@@ -71,6 +71,9 @@ pub enum Role {
     PerPosition { bytes: u32, span: u32 },
     /// Zero at position 0, and valid for one position only, so going back needs a saved copy.
     Recurrent,
+    /// On a GPU: copies of some of the experts in a weight on the host, each of `slot_bytes`. The runtime chooses which.
+    /// A chunk's scratch may lie over them. If the weight is mapped, it is read from disk as far as RAM is short.
+    Slots { experts: BufferId, slot_bytes: u32 },
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -1,6 +1,6 @@
 //! What a plan takes of each kind of memory. Sums saturate, so these hold for unverified plans too.
 
-use crate::{Place, Plan, Role};
+use crate::{BufferId, Place, Plan, Role};
 
 impl Plan {
     /// The device's arenas and the driver's overhead.
@@ -9,9 +9,11 @@ impl Plan {
         self.bytes_in(Place::Gpu { device }).saturating_add(overhead)
     }
 
-    /// The process's overhead, host and pinned arenas, and mapped weights, except a table that stays on disk.
+    /// The process's overhead, host and pinned arenas, and mapped weights, except a table and experts that stay on disk.
     pub fn host_bytes(&self) -> u64 {
-        let resident = self.buffers.iter().filter(|buffer| {
+        let offloaded: Vec<_> = self.offloaded_experts().collect();
+        let others = (0..).zip(&self.buffers).filter(|(id, _)| !offloaded.contains(&BufferId(*id)));
+        let resident = others.map(|(_, buffer)| buffer).filter(|buffer| {
             let place = self.arenas.get(buffer.arena as usize).map(|arena| arena.place);
             matches!((place, &buffer.role), (Some(Place::Mapped { .. }), Role::Weight(weight)) if !weight.hashes.is_empty())
         });
@@ -24,6 +26,14 @@ impl Plan {
     /// The part of [`Self::host_bytes`] that is page-locked.
     pub fn pinned_bytes(&self) -> u64 {
         self.bytes_in(Place::Pinned)
+    }
+
+    /// The weights on the host that some GPU has slots for.
+    pub fn offloaded_experts(&self) -> impl Iterator<Item = BufferId> {
+        self.buffers.iter().filter_map(|buffer| match buffer.role {
+            Role::Slots { experts, .. } => Some(experts),
+            _ => None,
+        })
     }
 
     fn bytes_in(&self, place: Place) -> u64 {

@@ -1,7 +1,7 @@
 //! What runs: programs, their steps, and what each step may touch.
 
-use crate::BufferId;
 use crate::op::Op;
+use crate::{BufferId, ExpertStep};
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -67,6 +67,7 @@ pub enum Action {
     Wait {
         event: u32,
     },
+    Experts(ExpertStep),
 }
 
 /// A kernel's first access is always a [`crate::abi::Control`].

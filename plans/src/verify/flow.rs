@@ -1,7 +1,7 @@
 //! Plays a program through at its largest, and follows who wrote and who read every byte that can change.
 
 use super::{Scope, Verdict};
-use crate::{Access, Action, BufferId, Mode, Queue, Role, Step};
+use crate::{Access, Action, BufferId, Mode, ProgramKind, Queue, Role, Step};
 use std::collections::{BTreeMap, HashMap};
 
 const MAX_QUEUES: usize = 64;
@@ -102,7 +102,9 @@ impl Flow<'_> {
 
     fn read(&mut self, access: &Access, now: Moment) -> Verdict {
         let buffer = &self.scope.plan.buffers[access.buffer.index()];
-        if matches!(buffer.role, Role::Weight(_)) {
+        // A chunk reads only the slots that none of its scratch covers, and writes none.
+        let steady = matches!(buffer.role, Role::Slots { .. }) && self.scope.program.kind == ProgramKind::Chunk;
+        if steady || matches!(buffer.role, Role::Weight(_)) {
             return Ok(());
         }
         let range = self.cut_out(access);

@@ -1,6 +1,6 @@
 //! Arenas, buffers, ports and budgets: all that holds whichever program runs.
 
-use super::{Verdict, buffer, place};
+use super::{Verdict, buffer, place, tiers};
 use crate::abi::{Control, Fault, MAX_WINDOW, Shortlist};
 use crate::{Arena, BUFFER_ALIGNMENT, Buffer, Contents, HASH_PIECE_BYTES, Place, Plan, Role, WeightFile};
 
@@ -17,6 +17,9 @@ pub(super) fn check(plan: &Plan) -> Verdict {
     }
     for buffer in &plan.buffers {
         check_buffer(plan, buffer).map_err(|error| error.within(format!("buffer {}", buffer.name)))?;
+    }
+    for buffer in &plan.buffers {
+        tiers::check_slots(plan, buffer).map_err(|error| error.within(format!("buffer {}", buffer.name)))?;
     }
     check_lasting_buffers_apart(plan)?;
     check_ports(plan)?;
@@ -63,7 +66,7 @@ fn check_buffer(plan: &Plan, buffer: &Buffer) -> Verdict {
             let needed = u64::from(record) * u64::from(plan.model.context / span);
             require!(bytes >= needed, Role, "it has {bytes} bytes, and {} positions need {needed}", plan.model.context);
         }
-        Role::Scratch | Role::Exchange | Role::Recurrent => {}
+        Role::Scratch | Role::Exchange | Role::Recurrent | Role::Slots { .. } => {}
     }
     require!(!mapped, Role, "it is not a weight, and its arena {} is a read-only file", arena.name);
     Ok(())
@@ -91,25 +94,29 @@ fn check_weight(plan: &Plan, buffer: &Buffer, contents: &Contents) -> Verdict {
     Ok(())
 }
 
-/// Only scratch may share bytes, and only with scratch.
+/// Only scratch may share bytes, and only with scratch or expert slots.
 fn check_lasting_buffers_apart(plan: &Plan) -> Verdict {
     let mut buffers: Vec<_> = plan.buffers.iter().filter(|buffer| buffer.bytes > 0).collect();
     buffers.sort_by_key(|buffer| (buffer.arena, buffer.offset));
     let end = |buffer: &Buffer| buffer.offset + buffer.bytes;
     for arena in buffers.chunk_by(|a, b| a.arena == b.arena) {
-        let mut furthest = arena[0];
-        for &buffer in &arena[1..] {
-            require!(
-                end(furthest) <= buffer.offset || (furthest.role == Role::Scratch && buffer.role == Role::Scratch),
-                Overlap,
-                "buffer {} starts at byte {}, before {} ends at byte {}",
-                buffer.name,
-                buffer.offset,
-                furthest.name,
-                end(furthest)
-            );
-            if end(buffer) > end(furthest) {
-                furthest = buffer;
+        // The scratch buffer and the other buffer that reach furthest so far.
+        let mut furthest: [Option<&Buffer>; 2] = [None; 2];
+        for &buffer in arena {
+            for earlier in furthest.into_iter().flatten() {
+                require!(
+                    end(earlier) <= buffer.offset || tiers::may_share(&earlier.role, &buffer.role),
+                    Overlap,
+                    "buffer {} starts at byte {}, before {} ends at byte {}",
+                    buffer.name,
+                    buffer.offset,
+                    earlier.name,
+                    end(earlier)
+                );
+            }
+            let of_its_kind = &mut furthest[usize::from(buffer.role != Role::Scratch)];
+            if of_its_kind.is_none_or(|earlier| end(buffer) > end(earlier)) {
+                *of_its_kind = Some(buffer);
             }
         }
     }

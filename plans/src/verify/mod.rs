@@ -18,6 +18,7 @@ mod memory;
 mod needs;
 mod shapes;
 mod steps;
+mod tiers;
 
 use crate::abi::MAX_WINDOW;
 use crate::{Access, Buffer, BufferId, Place, Plan, Program, ProgramKind};
@@ -109,6 +110,7 @@ fn check_program(scope: Scope) -> Verdict {
     for (index, step) in program.steps.iter().enumerate() {
         steps::check(scope, step).map_err(|error| error.within(scope.describe_step(index)))?;
     }
+    tiers::check_program(scope)?;
     flow::check(scope)
 }
 

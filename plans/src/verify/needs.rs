@@ -244,10 +244,8 @@ impl Needs {
     fn feed_forward(&mut self, op: &FeedForward) {
         self.input(op.input, bytes!(HALF, op.update.residual.width));
         if let Some(routed) = &op.routed {
-            let expert =
-                [routed.gate, routed.up, routed.down].map(matrix_bytes).into_iter().fold(0, u64::saturating_add);
             self.matrices([routed.router]);
-            self.weights([routed.experts], bytes!(routed.router.shape.rows, expert));
+            self.weights([routed.experts], bytes!(routed.router.shape.rows, expert_bytes(routed)));
             self.output(routed.chosen, bytes!(WORD, routed.used));
         }
         if let Some(dense) = &op.dense {
@@ -255,4 +253,8 @@ impl Needs {
         }
         self.update(op.update);
     }
+}
+
+pub(super) fn expert_bytes(routed: &Routed) -> u64 {
+    [routed.gate, routed.up, routed.down].map(matrix_bytes).into_iter().fold(0, u64::saturating_add)
 }

@@ -1,6 +1,6 @@
 //! Each step by itself: its queue, its action and what it declares.
 
-use super::{Scope, Verdict, VerifyError, buffer, launches, needs, place};
+use super::{Scope, Verdict, VerifyError, buffer, launches, needs, place, tiers};
 use crate::{Access, Action, Buffer, Mode, Place, ProgramKind, Queue, Role, Rule, Step};
 
 pub(super) fn check(scope: Scope, step: &Step) -> Verdict {
@@ -26,6 +26,7 @@ pub(super) fn check(scope: Scope, step: &Step) -> Verdict {
         (Action::Launch(launch), Queue::Gpu { device, .. }, _) => {
             launches::check_launch(scope, &devices[device as usize], launch, &step.accesses)
         }
+        (&Action::Experts(kind), ..) => tiers::check_step(scope, step, kind),
         (Action::Copy, ..) => check_copy(scope, &step.accesses),
         (Action::Signal { .. } | Action::Wait { .. }, ..) => {
             require!(step.accesses.is_empty(), Structure, "a signal or a wait touches no buffer");
@@ -52,13 +53,14 @@ fn check_access(scope: Scope, step: &Step, access: &Access) -> Verdict {
     let reachable = match (step.queue, place) {
         (_, Place::Pinned) | (Queue::Host, Place::Host | Place::Mapped { .. }) => true,
         (Queue::Gpu { device, .. }, Place::Gpu { device: owner }) => device == owner,
+        (_, Place::Host | Place::Mapped { .. }) => matches!(step.action, Action::Experts(_)),
         _ => false,
     };
     require!(reachable, Owner, "it runs on {:?}, and {name} is in {place:?} memory", step.queue);
 
-    let wide = matches!(buffer.role, Role::Weight(_) | Role::PerPosition { .. });
+    let wide = matches!(buffer.role, Role::Weight(_) | Role::PerPosition { .. } | Role::Slots { .. });
     require!(
-        wide || length <= u32::MAX.into() || !matches!(step.action, Action::Launch(_)),
+        wide || length <= u32::MAX.into() || !matches!(step.action, Action::Launch(_)) || tiers::is_staging(scope, access.buffer),
         Wrap,
         "it addresses {length} bytes of {name} with 32 bits"
     );

@@ -38,6 +38,7 @@ pub fn describe_step(plan: &Plan, program: &Program, index: usize) -> String {
         }
         Action::Host => "on the CPU".into(),
         Action::Copy => "a copy".into(),
+        Action::Experts(kind) => format!("{kind:?} experts").to_lowercase(),
         Action::Signal { event } => format!("signal {event}"),
         Action::Wait { event } => format!("wait for {event}"),
     };

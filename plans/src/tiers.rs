@@ -1,0 +1,68 @@
+//! Routed experts that live on the host, with copies of some in a GPU's [`crate::Role::Slots`].
+
+use crate::abi::MAX_WINDOW;
+use serde::{Deserialize, Serialize};
+
+/// Work that the host does at its place in a GPU's queue, for one layer. Only the host knows what the slots hold.
+///
+/// The step's accesses are the layer's experts, its slots, and then what each variant names.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum ExpertStep {
+    /// In a window: answers the request that the launch ahead has left in a [`Mailbox`].
+    /// The graph runs on meanwhile, and the launches that need the answer wait for it themselves.
+    Serve,
+    /// In a chunk: may start to fill a staging buffer, which has a place for each of the layer's experts.
+    Fetch,
+    /// In a chunk: completes the staging buffer of the last `Fetch` for this layer, as far as the u32 experts in a
+    /// fourth access, the chunk's picks, need it.
+    Stage,
+}
+
+/// The most experts that one token may use.
+pub const MAX_USED_EXPERTS: u32 = 31;
+/// The most experts in a layer, and so the most slots.
+pub const MAX_EXPERTS: u32 = Mailbox::ORDER_SLOT + 1;
+
+/// Pinned memory through which a GPU asks the host about a window's picks, one layer at a time. Offsets are in bytes.
+///
+/// The GPU clears the orders and `DONE`, writes the request and sets `DOORBELL`. The host clears `DOORBELL` and gives an
+/// order for each pick. If it keeps any for itself, it then writes each token's weighted sum of those and sets `DONE`.
+#[derive(Clone, Copy, Debug)]
+pub struct Mailbox {
+    /// Values in a token's input and in its sum.
+    pub width: u32,
+}
+
+impl Mailbox {
+    /// Room for the picks of a window, each at `token * used + rank`.
+    pub const PICKS: u32 = MAX_WINDOW * (MAX_USED_EXPERTS + 1);
+
+    /// Flags of one u32, each in a cache line of its own.
+    pub const DOORBELL: u32 = 0;
+    pub const DONE: u32 = 128;
+    /// For each pick: a u32 order, its u32 expert, and its f32 weight.
+    pub const ORDERS: u32 = 256;
+    pub const EXPERTS: u32 = Self::ORDERS + 4 * Self::PICKS;
+    pub const WEIGHTS: u32 = Self::EXPERTS + 4 * Self::PICKS;
+    /// f16 `[MAX_WINDOW][width]`.
+    pub const INPUTS: u32 = Self::WEIGHTS + 4 * Self::PICKS;
+
+    /// An order is one of these three, the first two with a slot: the expert is there, or is to be copied there.
+    pub const ORDER_USE: u32 = 1 << 16;
+    pub const ORDER_PULL: u32 = 2 << 16;
+    pub const ORDER_LEAVE: u32 = 4 << 16;
+    pub const ORDER_SLOT: u32 = 0xffff;
+
+    /// f32 `[MAX_WINDOW][width]`.
+    pub fn sums(self) -> u64 {
+        u64::from(Self::INPUTS) + 2 * self.values()
+    }
+
+    pub fn bytes(self) -> u64 {
+        self.sums() + 4 * self.values()
+    }
+
+    fn values(self) -> u64 {
+        u64::from(MAX_WINDOW) * u64::from(self.width)
+    }
+}
