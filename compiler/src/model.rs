@@ -5,6 +5,7 @@ use crate::graph::{self, Graph};
 use crate::{Result, arch, tokenizer};
 use std::path::Path;
 use strata_plan::Text;
+use strata_plan::op::Op;
 
 pub struct Model {
     pub(crate) file: Gguf,
@@ -69,6 +70,14 @@ impl Model {
 
     pub fn vocabulary(&self) -> u32 {
         self.graph.vocabulary
+    }
+
+    /// Not counting a draft block.
+    pub fn layers(&self) -> u32 {
+        let layer_of_last_update = self.graph.programs[0].operations.iter().rev().find_map(|operation| {
+            operation.layer.filter(|_| matches!(operation.op, Op::FeedForward(_) | Op::ProjectAdd(_)))
+        });
+        layer_of_last_update.map_or(0, |layer| layer + 1)
     }
 
     pub fn has_draft(&self) -> bool {

@@ -3,6 +3,7 @@
 use crate::op::Op;
 use crate::{BufferId, ExpertStep};
 use serde::{Deserialize, Serialize};
+use std::ops::Range;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Program {
@@ -13,6 +14,9 @@ pub struct Program {
     pub operations: Vec<Operation>,
     /// How it does so here. Steps are issued in this order, and each queue runs its own in order.
     pub steps: Vec<Step>,
+    /// Runs of a chunk's steps that form a pipeline: while one stage works on a chunk, the stage before it may work on
+    /// the next. The steps between two stages hand a chunk over, while no stage runs. Empty if there is no pipeline.
+    pub stages: Vec<Range<u32>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]

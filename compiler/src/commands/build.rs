@@ -64,7 +64,7 @@ pub fn run(arguments: cli::Build, assembler: Option<Box<dyn Assembler>>) -> Resu
     let path = request.plan_path();
     let mut report = Report::new(&fitter, &fit);
     fit.trial.layout.plan.target.nvrtc = assembler.as_ref().and_then(|assembler| assembler.nvrtc_version());
-    let plan = fit.trial.layout.finish(&model, text, cubins, packs.as_ref(), folder_of(path))?;
+    let plan = fit.trial.layout.finish(text, cubins, packs.as_ref(), folder_of(path))?;
     strata_plan::verify(&plan).map_err(|error| {
         Error::Fault(format!("the verifier refused the plan, so none was written: {error}. Please report this"))
     })?;
@@ -110,9 +110,8 @@ fn compile(workshop: &Workshop, fitter: &mut Fitter, fit: &mut Fit, bars: &Multi
     let bar = bars.add(progress_bar("Compiling kernels", "{pos}/{len}"));
     loop {
         let layout = &fit.trial.layout;
-        let arch = layout.plan.target.devices[0].cubin_arch;
-        let cubins =
-            workshop.assemble(&layout.sources.iter().map(|source| (source, arch)).collect::<Vec<_>>(), &bar)?;
+        let archs = layout.plan.kernels.iter().map(|kernel| kernel.arch);
+        let cubins = workshop.assemble(&layout.sources.iter().zip(archs).collect::<Vec<_>>(), &bar)?;
         let stack_bytes = cubins.iter().map(|(_, resources)| resources.local_bytes).max().unwrap_or(0);
         if stack_bytes <= fitter.stack_bytes {
             return Ok(cubins);

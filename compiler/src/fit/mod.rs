@@ -6,7 +6,7 @@ mod search;
 
 pub use report::Report;
 
-use crate::layout::{Layout, MAX_CONTEXT, MIN_CONTEXT, Options, layout};
+use crate::layout::{Layout, MAX_CONTEXT, MIN_CONTEXT, Options, Placement, layout};
 use crate::ledger::{Ledger, Resource};
 use crate::machine::{self, CATALOGUE};
 use crate::model::Model;
@@ -74,7 +74,11 @@ impl<'a> Fitter<'a> {
         };
         let context = model.trained_context().clamp(MIN_CONTEXT, MAX_CONTEXT);
         let chunk = settings.chunk;
-        let roomy = layout(model, &target, &Options { context, kv: formats[0], chunk, conversation_bytes: 0 })?;
+        let roomy = layout(
+            model,
+            &target,
+            &Options { context, kv: formats[0], chunk, conversation_bytes: 0, placement: Placement::default() },
+        )?;
         let recurrent = roomy.plan.buffers.iter().filter(|buffer| buffer.role == Role::Recurrent);
         Ok(Self {
             model,
@@ -140,7 +144,13 @@ impl<'a> Fitter<'a> {
     }
 
     fn trial(&self, choice: Choice, context: u32, conversation_bytes: u64) -> Result<Trial> {
-        let options = Options { context, kv: choice.kv, chunk: Some(choice.chunk), conversation_bytes };
+        let options = Options {
+            context,
+            kv: choice.kv,
+            chunk: Some(choice.chunk),
+            conversation_bytes,
+            placement: Placement::default(),
+        };
         let mut layout = layout(self.model, &self.target, &options)?;
         let graphs = layout.plan.programs.iter().filter(|program| program.kind != ProgramKind::Chunk);
         let graph_steps = graphs.flat_map(|program| &program.steps).filter(|step| step.action != Action::Host).count();

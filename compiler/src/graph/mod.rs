@@ -77,6 +77,8 @@ pub(crate) enum Storage {
     InPlace(Arc<Tensor>),
     /// Belongs to one program.
     Scratch,
+    /// Scratch in pinned memory, through which one GPU passes a buffer to the next.
+    HandOff,
     Recurrent,
     PerPosition,
     /// Passed between programs on the device that computes.

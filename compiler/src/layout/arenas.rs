@@ -30,10 +30,13 @@ struct Usage {
 pub(super) fn place(graph: &Graph, lowered: &Lowered, gpu: bool, options: &Options) -> Memory {
     let usages = survey(graph, lowered, options);
     let indexes: Vec<_> = graph.packs.iter().map(|weights| Index::of(weights)).collect();
-    let (device, shared) = if gpu { (Place::Gpu { device: 0 }, Place::Pinned) } else { (Place::Host, Place::Host) };
+    let shared = if gpu { Place::Pinned } else { Place::Host };
     let mut memory = Memory { origins: (0..indexes.len()).map(Origin::Pack).collect(), ..Memory::default() };
 
-    for (node, usage) in lowered.buffers.iter().zip(&usages) {
+    for ((node, &home), usage) in lowered.buffers.iter().zip(&lowered.homes).zip(&usages) {
+        let device = if gpu { Place::Gpu { device: home } } else { Place::Host };
+        // GPUs work on different chunks at once, so no two share scratch on the host.
+        let own = |name: &str| if home == 0 { name.into() } else { format!("{name} of GPU {home}") };
         let mut bytes = usage.bytes;
         let ((arena, offset), role) = match &node.storage {
             &Storage::Packed { pack, index } => {
@@ -52,7 +55,8 @@ pub(super) fn place(graph: &Graph, lowered: &Lowered, gpu: bool, options: &Optio
                 let arena = memory.mapped("table", file, tensor.shard.bytes);
                 ((arena, offset), Role::Weight(Contents { file, offset, hashes: Vec::new() }))
             }
-            Storage::Scratch if gpu && usage.by_host => ((memory.arena("staging", shared), 0), Role::Scratch),
+            Storage::Scratch if gpu && usage.by_host => ((memory.arena(&own("staging"), shared), 0), Role::Scratch),
+            Storage::HandOff => ((memory.arena(&own("hand-off"), shared), 0), Role::Scratch),
             Storage::Scratch => ((memory.arena("scratch", device), 0), Role::Scratch),
             Storage::Recurrent => (memory.append("state", device, bytes), Role::Recurrent),
             Storage::PerPosition => {

@@ -1,7 +1,7 @@
 //! Ties a plan to its weight files, by path and by hash.
 
 use crate::gguf::Shard;
-use crate::graph::{Graph, Storage};
+use crate::graph::{Node, Storage};
 use crate::model::Model;
 use crate::pack::{Index, Packs};
 use crate::staged::folder_of;
@@ -35,7 +35,7 @@ impl Origin {
     }
 }
 
-pub(super) fn bind(plan: &mut Plan, origins: &[Origin], graph: &Graph, packs: &Packs, folder: &Path) -> Result<()> {
+pub(super) fn bind(plan: &mut Plan, origins: &[Origin], nodes: &[Node], packs: &Packs, folder: &Path) -> Result<()> {
     for (file, origin) in plan.files.iter_mut().zip(origins) {
         let path = match origin {
             &Origin::Pack(pack) => {
@@ -51,7 +51,7 @@ pub(super) fn bind(plan: &mut Plan, origins: &[Origin], graph: &Graph, packs: &P
         };
         file.path = relative(path, folder)?;
     }
-    for (buffer, node) in plan.buffers.iter_mut().zip(&graph.buffers) {
+    for (buffer, node) in plan.buffers.iter_mut().zip(nodes) {
         if let (Role::Weight(contents), &Storage::Packed { pack, index }) = (&mut buffer.role, &node.storage) {
             contents.hashes.clone_from(&packs.files[pack].hashes[index]);
         }

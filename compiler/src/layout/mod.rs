@@ -4,7 +4,13 @@ mod arenas;
 mod files;
 mod liveness;
 mod lower;
+mod operands;
+mod placement;
+mod split;
 
+pub use placement::Placement;
+
+use crate::graph::Node;
 use crate::model::Model;
 use crate::pack::Packs;
 use crate::{Error, Result};
@@ -29,6 +35,7 @@ pub struct Options {
     pub chunk: Option<u32>,
     /// Host memory for snapshots and parked conversations.
     pub conversation_bytes: u64,
+    pub placement: Placement,
 }
 
 /// All of a plan that can be known from headers alone.
@@ -39,14 +46,13 @@ pub struct Layout {
     pub sources: Vec<KernelSource>,
     pub chunk: u32,
     origins: Vec<Origin>,
+    /// What each of the plan's buffers is.
+    nodes: Vec<Node>,
 }
 
 /// The plan's target is `target`, with the CPU's workspace added to the host's overhead.
 pub fn layout(model: &Model, target: &Target, options: &Options) -> Result<Layout> {
-    if target.devices.len() > 1 {
-        let count = target.devices.len();
-        return Err(Error::Unfit(format!("{count} GPUs were named, but a plan can use only 1; name one with --gpu")));
-    }
+    options.placement.check(target.devices.len(), model.layers())?;
     let context = options.context;
     let chunk = options.chunk.unwrap_or(if target.devices.is_empty() { DEFAULT_CPU_CHUNK } else { DEFAULT_GPU_CHUNK });
     for (name, value, least, most) in [("context", context, MIN_CONTEXT, MAX_CONTEXT), ("chunk", chunk, 1, MAX_CHUNK)] {
@@ -60,10 +66,10 @@ pub fn layout(model: &Model, target: &Target, options: &Options) -> Result<Layou
     let memory = arenas::place(&model.graph, &lowered, !target.devices.is_empty(), options);
     let mut target = target.clone();
     target.host.overhead_bytes += lowered.workspace_bytes;
-    let kernel = |source: &KernelSource| Kernel {
+    let kernel = |(source, arch): &(KernelSource, u32)| Kernel {
         name: source.name.into(),
         variant: source.variant.clone(),
-        arch: target.devices[0].cubin_arch,
+        arch: *arch,
         threads: source.threads,
         dynamic_shared_bytes: source.dynamic_shared_bytes,
         resources: Resources::default(),
@@ -80,14 +86,14 @@ pub fn layout(model: &Model, target: &Target, options: &Options) -> Result<Layou
         programs: lowered.programs,
         text: no_text(),
     };
-    Ok(Layout { plan, sources: lowered.kernels, chunk, origins: memory.origins })
+    let sources = lowered.kernels.into_iter().map(|(source, _)| source).collect();
+    Ok(Layout { plan, sources, chunk, origins: memory.origins, nodes: lowered.buffers })
 }
 
 impl Layout {
     /// `cubins` are in the order of [`Self::sources`]. Without `packs`, the plan can be verified but not run.
     pub fn finish(
         self,
-        model: &Model,
         text: Text,
         cubins: Vec<(Vec<u8>, Resources)>,
         packs: Option<&Packs>,
@@ -101,7 +107,7 @@ impl Layout {
             (kernel.image, kernel.resources) = (image, resources);
         }
         if let Some(packs) = packs {
-            files::bind(&mut plan, &self.origins, &model.graph, packs, plan_folder)?;
+            files::bind(&mut plan, &self.origins, &self.nodes, packs, plan_folder)?;
         }
         Ok(plan)
     }

@@ -108,9 +108,9 @@ fn the_shard_at_fault_is_named() {
 
 /// Whether the file was accepted. If it was, its plan must verify.
 fn verifies_or_is_refused(opened: stratac::Result<(Text, Model)>, change: &str) -> bool {
-    match opened.and_then(|(text, model)| Ok((layout(&model, &cpu(), &OPTIONS)?, text, model))) {
-        Ok((layout, text, model)) => {
-            let plan = layout.finish(&model, text, Vec::new(), None, Path::new(".")).unwrap();
+    match opened.and_then(|(text, model)| Ok((layout(&model, &cpu(), &usual())?, text))) {
+        Ok((layout, text)) => {
+            let plan = layout.finish(text, Vec::new(), None, Path::new(".")).unwrap();
             strata_plan::verify(&plan).unwrap_or_else(|error| panic!("{change}: {error}"));
             true
         }

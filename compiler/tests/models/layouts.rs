@@ -15,7 +15,8 @@ fn plans_verify_from_the_least_context_to_the_most() {
     for (context, kv, chunk, expected) in
         [(8, KvFormat::F16, None, 8), (301, KvFormat::Int8, Some(7), 7), (262_144, KvFormat::F16, None, 512)]
     {
-        let plan = plan(&model, &Options { context, kv, chunk, conversation_bytes: 1000 }, None, Path::new("."));
+        let plan =
+            plan(&model, &Options { context, kv, chunk, conversation_bytes: 1000, ..usual() }, None, Path::new("."));
         let programs: Vec<_> = plan.programs.iter().map(|program| (program.kind, program.capacity)).collect();
         use ProgramKind::*;
         assert_eq!(programs, [(Window, 1), (Window, 4), (Window, 8), (Chunk, expected), (Head, 8), (Draft, 1)]);
@@ -30,7 +31,7 @@ fn plans_verify_from_the_least_context_to_the_most() {
 fn impossible_options_are_usage_errors() {
     let model = with_draft();
     for (context, chunk) in [(7, None), (u32::MAX, None), (512, Some(0)), (512, Some(u32::MAX))] {
-        let error = layout(&model, &cpu(), &Options { context, chunk, ..OPTIONS }).err().unwrap();
+        let error = layout(&model, &cpu(), &Options { context, chunk, ..usual() }).err().unwrap();
         assert_eq!(error.exit_code(), 2, "{error}");
     }
 }
@@ -121,7 +122,7 @@ fn a_gpu_plan_leaves_the_host_only_the_ngram_gather() {
     let (folder, mut file) = (tempdir().unwrap(), Gguf::model().hollow());
     file.tensors.insert("per_layer_token_embd.scale".into(), Tensor::floats(&[1], &[2.0]));
     let model = Model::open(&file.write(folder.path(), "model.gguf"), Some(&fixture(DRAFT))).unwrap();
-    let layout = layout(&model, &Target { devices: vec![device], ..cpu() }, &OPTIONS).unwrap();
+    let layout = layout(&model, &Target { devices: vec![device], ..cpu() }, &usual()).unwrap();
     let distinct: std::collections::HashSet<_> = layout.sources.iter().collect();
     assert_eq!(distinct.len(), layout.sources.len());
 

@@ -9,14 +9,17 @@ mod packs;
 use std::path::{Path, PathBuf};
 use strata_plan::op::{KvFormat, Op};
 use strata_plan::{Buffer, Cpu, Host, Os, Plan, Precision, ProgramKind, Role, Target};
-use stratac::layout::{Options, layout};
+use stratac::layout::{Options, Placement, layout};
 use stratac::model::Model;
 use stratac::pack::{self, Packs};
 
 const FIRST_SHARD: &str = "qwen4exp-tiny-mixed-00001-of-00002.gguf";
 const SECOND_SHARD: &str = "qwen4exp-tiny-mixed-00002-of-00002.gguf";
 const DRAFT: &str = "qwen4exp-tiny-mtp.gguf";
-const OPTIONS: Options = Options { context: 512, kv: KvFormat::F16, chunk: None, conversation_bytes: 0 };
+
+fn usual() -> Options {
+    Options { context: 512, kv: KvFormat::F16, chunk: None, conversation_bytes: 0, placement: Placement::default() }
+}
 
 fn fixture(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/fixtures").join(name)
@@ -43,18 +46,18 @@ fn cpu() -> Target {
 /// A verified CPU plan, as if it were to be written to `folder`.
 fn plan(model: &Model, options: &Options, packs: Option<&Packs>, folder: &Path) -> Plan {
     let layout = layout(model, &cpu(), options).unwrap();
-    let plan = layout.finish(model, model.text().unwrap(), Vec::new(), packs, folder).unwrap();
+    let plan = layout.finish(model.text().unwrap(), Vec::new(), packs, folder).unwrap();
     strata_plan::verify(&plan).unwrap();
     plan
 }
 
 fn dry_run(model: &Model) -> Plan {
-    plan(model, &OPTIONS, None, Path::new("."))
+    plan(model, &usual(), None, Path::new("."))
 }
 
 fn build(model: &Model, folder: &Path) -> (Plan, Packs) {
     let packs = pack::prepare(model, folder, &|_| {}).unwrap();
-    (plan(model, &OPTIONS, Some(&packs), folder), packs)
+    (plan(model, &usual(), Some(&packs), folder), packs)
 }
 
 fn ops(plan: &Plan, kind: ProgramKind) -> impl Iterator<Item = &Op> {

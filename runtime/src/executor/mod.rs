@@ -251,7 +251,8 @@ mod tests {
             (second, Action::Copy),
         ];
         let steps = steps.map(|(queue, action)| Step { operation: None, queue, action, accesses: Vec::new() }).to_vec();
-        let mut program = Program { kind: ProgramKind::Window, capacity: 1, operations: Vec::new(), steps };
+        let mut program =
+            Program { kind: ProgramKind::Window, capacity: 1, operations: Vec::new(), steps, stages: Vec::new() };
         assert_eq!(
             group_steps(&program),
             [(0..2, first), (2..3, Queue::Host), (3..4, first), (4..5, Queue::Host), (5..6, first), (6..7, second)]

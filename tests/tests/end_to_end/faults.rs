@@ -6,7 +6,7 @@ use strata_plan::op::{KvFormat, Op};
 use strata_plan::{Action, Plan};
 use strata_tests::emulator::HostAssembler;
 use stratac::Assembler;
-use stratac::layout::{Options, layout};
+use stratac::layout::{Options, Placement, layout};
 use stratac::model::Model;
 
 fn small_plan() -> Built {
@@ -16,7 +16,13 @@ fn small_plan() -> Built {
 /// Recompiles the kernels of one name, with a macro that spoils their bodies.
 fn break_kernels(built: &Built, name: &str, definition: &str) {
     let mut plan = built.plan();
-    let options = Options { context: plan.model.context, kv: KvFormat::F16, chunk: Some(300), conversation_bytes: 0 };
+    let options = Options {
+        context: plan.model.context,
+        kv: KvFormat::F16,
+        chunk: Some(300),
+        conversation_bytes: 0,
+        placement: Placement::default(),
+    };
     let sources = layout(&Model::open(Path::new(MODEL), None).unwrap(), &plan.target, &options).unwrap().sources;
     let assembler = HostAssembler::default();
     for (kernel, mut source) in plan.kernels.iter_mut().zip(sources).filter(|(kernel, _)| kernel.name == name) {

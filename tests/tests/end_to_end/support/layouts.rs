@@ -4,7 +4,7 @@ use super::{DRAFT, MODEL};
 use std::path::Path;
 use strata_plan::op::KvFormat;
 use strata_plan::{Cpu, Device, Host, Os, Plan, Precision, Target};
-use stratac::layout::{Options, layout};
+use stratac::layout::{Options, Placement, layout};
 use stratac::model::Model;
 
 fn plan(devices: Vec<Device>) -> Plan {
@@ -18,7 +18,13 @@ fn plan(devices: Vec<Device>) -> Plan {
     let target =
         Target { devices, host, precision: Precision::Fast, checked: false, nvrtc: None, build_command: String::new() };
     let model = Model::open(Path::new(MODEL), Some(Path::new(DRAFT))).unwrap();
-    let options = Options { context: 4096, kv: KvFormat::F16, chunk: Some(100), conversation_bytes: 1 << 20 };
+    let options = Options {
+        context: 4096,
+        kv: KvFormat::F16,
+        chunk: Some(100),
+        conversation_bytes: 1 << 20,
+        placement: Placement::default(),
+    };
     let mut plan = layout(&model, &target, &options).unwrap().plan;
     for (index, kernel) in plan.kernels.iter_mut().enumerate() {
         kernel.image = [b"\x7fELF\x02\x01".as_slice(), &[0; 58], &index.to_le_bytes()].concat();
