@@ -26,11 +26,11 @@ impl Splitter {
     pub fn new(name: &str) -> Result<Self, Error> {
         let pattern = pattern(name).ok_or_else(|| {
             Error::Vocabulary(format!(
-                "its splitter (tokenizer.ggml.pre) is `{name}`; supported are qwen35, qwen2, smollm, refact and llama-bpe"
+                "its splitter (tokenizer.ggml.pre) is `{name}`; supported are qwen35, qwen2, gpt-2, smollm, refact and llama-bpe"
             ))
         })?;
         let patterns = Regex::new_many(&[pattern, r"\s+"]).expect("the patterns are valid");
-        Ok(Self { patterns, digits_alone: pattern == GPT2, takes_whole: pattern == LLAMA })
+        Ok(Self { patterns, digits_alone: matches!(name, "smollm" | "refact"), takes_whole: pattern == LLAMA })
     }
 
     pub fn split<'a>(&self, text: &'a str, mut each: impl FnMut(&'a str)) {
@@ -62,7 +62,7 @@ fn pattern(name: &str) -> Option<&'static str> {
     match name {
         "qwen35" => Some(QWEN35),
         "qwen2" => Some(QWEN2),
-        "smollm" | "refact" => Some(GPT2),
+        "gpt-2" | "smollm" | "refact" => Some(GPT2),
         "llama-bpe" => Some(LLAMA),
         _ => None,
     }
@@ -76,7 +76,7 @@ mod tests {
     fn agrees_with_a_backtracking_engine_on_the_published_patterns() {
         let atoms =
             [" ", " ", "\n", "\r", "\t", "\u{a0}", "a", "S", "'", "ll", "7", "½", "é", "\u{301}", "你", ".", "🦙"];
-        for name in ["qwen35", "qwen2", "smollm", "llama-bpe"] {
+        for name in ["qwen35", "qwen2", "gpt-2", "smollm", "llama-bpe"] {
             let splitter = Splitter::new(name).unwrap();
             let oracle = fancy_regex::Regex::new(&format!(r"{}|\s+(?!\S)|\s+", pattern(name).unwrap())).unwrap();
             let digits = fancy_regex::Regex::new(if name == "smollm" { r"\p{N}|\P{N}+" } else { "(?s).+" }).unwrap();
