@@ -19,8 +19,9 @@ from numpy.typing import NDArray
 Json = dict[str, Any]
 Tensor = NDArray[np.float32]
 
-# The names under which GGUF files of SmolLM and of Granite give their way of splitting text.
-SPLITTERS = {"llama": "smollm", "granitemoe": "refact"}
+# GGUF's names for how SmolLM and Granite 3.1 split text. Granite is often labelled `refact`, which splits digits off
+# first; its tokenizer.json does not.
+SPLITTERS = {"llama": "smollm", "granitemoe": "gpt-2"}
 NAMES = {
     "embed_tokens": "token_embd",
     "norm": "output_norm",
