@@ -3,12 +3,29 @@
 use crate::support::*;
 use strata_plan::cubin::{self, CubinError};
 
-/// Building runs the verifier, which reads each cubin's registers and shared memory and holds them to the limits.
-fn check(gpu: &str, arch: u32) {
-    let plan = Built::with(product("stratac"), MODEL, &format!("--gpu {gpu} --ctx 262144 --chunk 512")).plan();
-    assert!(!plan.kernels.is_empty());
+const GPUS: [&str; 8] = ["v100:32GB", "rtx2080ti", "a100:40GB", "rtx3090", "rtx4090", "h200", "rtx5090", "sm_121"];
+
+/// A dry run ends in the verifier, which reads each cubin's architecture, registers and shared memory.
+#[test]
+#[ignore = "slow, and needs NVRTC and numpy"]
+fn four_layers_of_the_real_model_fit_every_gpu_at_the_longest_context() {
+    let folder = tempfile::tempdir().unwrap();
+    python("standin.py", [folder.path().to_str().unwrap(), "--hollow", "--layers", "4"]);
+    for gpu in GPUS {
+        let mut build = product("stratac");
+        build.current_dir(folder.path()).args(["build", "--gpu", gpu, "--ctx", "262144", "--dry-run", "--json"]);
+        let report = run(build.arg("--cache").arg(kernel_cache())).succeeded().stdout;
+        assert_eq!(serde_json::from_str::<serde_json::Value>(&report).unwrap()["fits"], true, "{gpu}");
+    }
+    assert_eq!(std::fs::read_dir(folder.path()).unwrap().count(), 2, "a dry run writes nothing");
+}
+
+#[test]
+#[ignore = "slow, and needs NVRTC"]
+fn every_weight_type_of_the_fixture_assembles_and_its_cubins_speak_for_themselves() {
+    let plan = Built::with(product("stratac"), MODEL, "--gpu rtx5090 --ctx 4096 --chunk 512").plan();
     for kernel in &plan.kernels {
-        assert_eq!(cubin::arch(&kernel.image), Ok(arch));
+        assert_eq!(cubin::arch(&kernel.image), Ok(120));
         assert!(kernel.resources.registers > 0, "{}", kernel.name);
         assert_eq!(kernel.resources.static_shared_bytes, 0, "{} may use only dynamic shared memory", kernel.name);
     }
@@ -17,7 +34,7 @@ fn check(gpu: &str, arch: u32) {
     understated.kernels[0].resources.registers -= 1;
     assert_eq!(strata_plan::verify(&understated).unwrap_err().rule, strata_plan::Rule::Limit);
 
-    let (kernel, mut random) = (&plan.kernels[0], Random(arch.into()));
+    let (kernel, mut random) = (&plan.kernels[0], Random(1));
     assert!(matches!(cubin::resources(&kernel.image, "absent"), Err(CubinError::Missing(_))));
     let refused = (0..2000).filter(|_| {
         let mut image = kernel.image.clone();
@@ -25,25 +42,4 @@ fn check(gpu: &str, arch: u32) {
         cubin::resources(&image, &kernel.name).is_err()
     });
     assert!(refused.count() > 0);
-}
-
-macro_rules! architectures {
-    ($($name:ident: $gpu:literal, $arch:literal;)+) => {$(
-        #[test]
-        #[ignore = "slow, and needs NVRTC"]
-        fn $name() {
-            check($gpu, $arch);
-        }
-    )+};
-}
-
-architectures! {
-    sm_70: "v100:32GB", 70;
-    sm_75: "rtx2080ti", 75;
-    sm_80: "a100:40GB", 80;
-    sm_86: "rtx3090", 86;
-    sm_89: "rtx4090", 89;
-    sm_90: "h200", 90;
-    sm_120: "rtx5090", 120;
-    sm_121: "sm_121", 121;
 }

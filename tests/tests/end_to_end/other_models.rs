@@ -2,7 +2,6 @@
 
 use crate::support::*;
 use serde_json::json;
-use std::process::Command;
 use strata_text::{ChatTemplate, Tokenizer};
 
 fn check_agreement(family: &str, sizes: &str) {
@@ -69,7 +68,7 @@ fn check_trained(name: &str) {
     println!("{name}: the mean difference is {mean:.3} over {} log-probabilities", differences.len());
     assert!(mean <= limit, "the mean difference is {mean}, and its limit {limit}");
 
-    let mut ask: Command = built.runtime();
+    let mut ask = built.runtime();
     ask.args(["--prompt", "What is the capital of France?", "--temperature", "0", "--max-tokens", "16"]);
     let answer = run(&mut ask).succeeded().stdout;
     assert!(answer.contains("Paris"), "{answer}");

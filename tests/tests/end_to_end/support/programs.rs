@@ -51,6 +51,10 @@ pub fn product(name: &str) -> Command {
     command
 }
 
+pub fn kernel_cache() -> PathBuf {
+    std::env::current_exe().unwrap().with_file_name("kernel-cache")
+}
+
 pub fn stratac() -> Command {
     product("stratac-emulated")
 }
@@ -75,8 +79,7 @@ impl Built {
         static COMPILING: Mutex<()> = Mutex::new(());
         let _turn = (!options.contains("--gpu none")).then(|| COMPILING.lock());
         let built = Self { folder: tempfile::tempdir().unwrap() };
-        let cache = std::env::current_exe().unwrap().with_file_name("kernel-cache");
-        compiler.arg("build").arg(model.as_ref()).arg("-o").arg(built.path()).arg("--cache").arg(cache);
+        compiler.arg("build").arg(model.as_ref()).arg("-o").arg(built.path()).arg("--cache").arg(kernel_cache());
         run(compiler.args(options.split_whitespace())).succeeded();
         built
     }
