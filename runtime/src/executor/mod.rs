@@ -60,9 +60,9 @@ impl Executor {
             let graph = self.capture(index, lane, steps.clone())?;
             Ok(Stage { steps, graph: Some((lane.clone(), graph)) })
         };
-        let stages = group_steps(&self.plan.programs[index]).into_iter().map(stage).collect();
+        let stages = group_steps(&self.plan.programs[index]).into_iter().map(stage).collect::<Result<_>>()?;
         self.gpus.finish()?;
-        stages
+        Ok(stages)
     }
 
     /// Makes a graph of launches and copies, which must all belong to `lane`. It serves every position and token count.
