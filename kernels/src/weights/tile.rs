@@ -125,12 +125,12 @@ pub(super) fn expand_quad<S: Simd>(
     codes: Words<S>,
     zero: u8,
     [scale, offset]: [Floats<S>; 2],
-    to: &mut [Line],
+    to: &mut [Line; 4],
     row: usize,
 ) {
-    for i in 0..4 {
+    for (i, line) in to.iter_mut().enumerate() {
         let code = codes.field(8 * lane(i) as u32, 8).to_floats() + -f32::from(zero);
-        code.mul_add(scale, offset).store(&mut to[i].0[row..]);
+        code.mul_add(scale, offset).store(&mut line.0[row..]);
     }
 }
 
