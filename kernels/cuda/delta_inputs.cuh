@@ -30,11 +30,19 @@ class Convolution {
     float taps[TAPS], past[TAPS];
 };
 
-// The decay and beta of one head for one token.
-DEVICE Vector<float, 2> delta_gates(Memory& memory, u32 token, u32 head) {
-    const float alpha = memory.load<float>(ALPHA, token * VALUE_HEADS + head) + memory.load<float>(DECAY_BIAS, head);
-    return {exponential(memory.load<float>(DECAY_RATE, head) * softplus(alpha)),
-            sigmoid(memory.load<float>(BETA, token * VALUE_HEADS + head))};
+// One head's alpha and beta for one token, as projected.
+DEVICE Vector<float, 2> load_gates(Memory& memory, u32 token, u32 head) {
+    return {memory.load<float>(ALPHA, token * VALUE_HEADS + head), memory.load<float>(BETA, token * VALUE_HEADS + head)};
 }
+
+class DecayWeights {
+  public:
+    DEVICE DecayWeights(Memory& memory, u32 head) : rate(memory.load<float>(DECAY_RATE, head)), bias(memory.load<float>(DECAY_BIAS, head)) {}
+
+    DEVICE Vector<float, 2> decay_and_beta(Vector<float, 2> gates) const { return {exponential(rate * softplus(gates[0] + bias)), sigmoid(gates[1])}; }
+
+  private:
+    const float rate, bias;
+};
 
 DEVICE float to_unit_length(float square) { return inverse_root(square + 1e-6f); }

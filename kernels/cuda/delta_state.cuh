@@ -18,11 +18,13 @@ struct KeyShare {
         return share;
     }
 
-    DEVICE float dot_with(const KeyShare& other) const {
+    DEVICE float dot_with(const KeyShare& other) const { return sum_lanes<8>(own_part_of_dot(other)); }
+
+    DEVICE float own_part_of_dot(const KeyShare& other) const {
         float sums[2] = {};
         UNROLL for (u32 quad = 0; quad < QUADS; ++quad)
             UNROLL for (u32 i = 0; i < 4; ++i) sums[i % 2] += at[quad][i] * other.at[quad][i];
-        return sum_lanes<8>(sums[0] + sums[1]);
+        return sums[0] + sums[1];
     }
 };
 
@@ -38,17 +40,18 @@ class DeltaState {
 
     DEVICE Two read(const KeyShare& key) const { return {columns[0].dot_with(key), columns[1].dot_with(key)}; }
 
+    // Four products in four shuffles. Of the eight lanes, bit 2 says which vector a lane gets, and bit 1 which component.
+    DEVICE float read_both(const KeyShare& first, const KeyShare& second) const {
+        const auto halve = [](float low, float high, u32 mask) { return (lane() & mask ? high : low) + exchange(lane() & mask ? low : high, mask); };
+        const float left = halve(columns[0].own_part_of_dot(first), columns[0].own_part_of_dot(second), 4);
+        const float right = halve(columns[1].own_part_of_dot(first), columns[1].own_part_of_dot(second), 4);
+        return sum_lanes<2>(halve(left, right, 2));
+    }
+
     DEVICE void apply(const KeyShare& key, Two error, float decay) {
         UNROLL for (u32 j = 0; j < 2; ++j)
             UNROLL for (u32 quad = 0; quad < KeyShare::QUADS; ++quad)
                 columns[j].at[quad] = columns[j].at[quad] * decay + key.at[quad] * error[j];
-    }
-
-    // One token's update. Returns its `e`.
-    DEVICE Two learn(const KeyShare& key, Two value, float decay, float beta) {
-        const Two known = read(key), error{beta * (value[0] - decay * known[0]), beta * (value[1] - decay * known[1])};
-        apply(key, error, decay);
-        return error;
     }
 
     // Applies the journal's entries that were not taken back, and returns how many.

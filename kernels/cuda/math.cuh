@@ -9,6 +9,10 @@ constexpr u32 smaller(u32 a, u32 b) { return a < b ? a : b; }
 constexpr u32 larger(u32 a, u32 b) { return a < b ? b : a; }
 constexpr u32 divide_up(u32 a, u32 b) { return (a + b - 1) / b; }
 
+template <bool FIRST, class A, class B> struct Choose { using Type = A; };
+template <class A, class B> struct Choose<false, A, B> { using Type = B; };
+template <bool FIRST, class A, class B> using Either = typename Choose<FIRST, A, B>::Type;
+
 DEVICE u32 lane() { return thread_index() % 32; }
 DEVICE u32 warp() { return thread_index() / 32; }
 

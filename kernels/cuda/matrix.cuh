@@ -45,7 +45,7 @@ DEVICE u32 remove_carrier(u32 pair, u32 bit, u32 zero) { return pair_add(pair, c
 DEVICE u32 spread(u32 pair, u32 half) { return permute_bytes(pair, 0, half ? 0x3232 : 0x1010); }
 DEVICE u32 twice(float value) { return make_pair(value, value); }
 // Bytes `first` and `first + 1` on their carrier.
-DEVICE u32 neighbours(u32 bytes, u32 first) { return permute_bytes(bytes, carrier(0), 0x5150 + first * 0x0101); }
+DEVICE u32 neighbours(u32 bytes, u32 first) { return permute_bytes(bytes, in_register(carrier(0)), 0x5150 + first * 0x0101); }
 
 // A quad of codes of `width` bits, at `bit` of each byte in lane order, less `zero`.
 DEVICE void from_lanes(u32* pairs, u32 word, u32 bit, u32 width, u32 zero) {
@@ -56,15 +56,15 @@ DEVICE void from_lanes(u32* pairs, u32 word, u32 bit, u32 width, u32 zero) {
 // The same where the bytes hold nothing else, which saves the shift.
 DEVICE void from_clean_lanes(u32* pairs, u32 word, u32 bit, u32 zero) {
     UNROLL for (u32 i = 0; i < 2; ++i)
-        pairs[i] = remove_carrier(permute_bytes(word, carrier(bit), 0x5250 + i * 0x0101), bit, zero);
+        pairs[i] = remove_carrier(permute_bytes(word, in_register(carrier(bit)), 0x5250 + i * 0x0101), bit, zero);
 }
 
 // Eight indices into a table whose one half is negative. A permute gives 0 for an index with its top bit set, as long
 // as the entries are below 128, so each half is looked up as magnitudes and the two are subtracted.
 DEVICE void from_indices(u32 (&pairs)[4], u32 word, const u32 (&magnitudes)[4], bool negative_first) {
     UNROLL for (u32 i = 0; i < 2; ++i) {
-        const u32 first = permute_bytes(magnitudes[0], magnitudes[1], word >> 16 * i);
-        const u32 second = permute_bytes(magnitudes[2], magnitudes[3], (word ^ 0x88888888) >> 16 * i);
+        const u32 first = permute_bytes(in_register(magnitudes[0]), magnitudes[1], word >> 16 * i);
+        const u32 second = permute_bytes(in_register(magnitudes[2]), magnitudes[3], (word ^ 0x88888888) >> 16 * i);
         const u32 bytes = negative_first ? 0x80808080 - first + second : 0x80808080 + first - second;
         UNROLL for (u32 j = 0; j < 2; ++j) pairs[2 * i + j] = remove_carrier(neighbours(bytes, 2 * j), 0, 128);
     }
@@ -89,21 +89,20 @@ template <class M> struct Slot {
 
     u32 codes[larger(M::CODE_LINES, 1)][4], extra[2], sub[1], block_extra[2], scale[larger(M::SCALE / 2, 1)];
 
-    // `tile` is where the tile starts.
-    DEVICE void load(Memory& memory, Place tile, u32 group, u32 pair = lane() / 4) {
+    template <class Tile> DEVICE void load(const Tile& tile, u32 group, u32 pair = lane() / 4) {
         const u32 block = group / (M::BLOCK_VALUES / 32);
-        const auto at = [&](u32 plane, u32 line, u32 element) { return tile.offset + (plane + (16 * line + 2 * pair) * element); };
-        load_lines(memory, tile, group, 0, M::CODE_LINES, pair);
-        if constexpr (M::EXTRA > 0) memory.load_weights(extra, tile.argument, at(M::EXTRA_AT, group, 4));
-        if constexpr (M::SUB == 1) sub[0] = memory.load_weight_bytes(tile.argument, at(M::SUB_AT, group, 1));
-        if constexpr (M::SUB == 2) memory.load_weights(sub, tile.argument, at(M::SUB_AT, group, 2));
-        if constexpr (M::BLOCK_EXTRA > 0) memory.load_weights(block_extra, tile.argument, at(M::BLOCK_EXTRA_AT, block, 4));
-        if constexpr (M::SCALE > 0) memory.load_weights(scale, tile.argument, at(M::SCALE_AT, block, M::SCALE));
+        const auto at = [&](u32 plane, u32 line, u32 element) { return plane + (16 * line + 2 * pair) * element; };
+        load_lines(tile, group, 0, M::CODE_LINES, pair);
+        if constexpr (M::EXTRA > 0) tile.load(extra, at(M::EXTRA_AT, group, 4));
+        if constexpr (M::SUB == 1) sub[0] = tile.two_bytes(at(M::SUB_AT, group, 1));
+        if constexpr (M::SUB == 2) tile.load(sub, at(M::SUB_AT, group, 2));
+        if constexpr (M::BLOCK_EXTRA > 0) tile.load(block_extra, at(M::BLOCK_EXTRA_AT, block, 4));
+        if constexpr (M::SCALE > 0) tile.load(scale, at(M::SCALE_AT, block, M::SCALE));
     }
 
-    DEVICE void load_lines(Memory& memory, Place tile, u32 group, u32 first, u32 count, u32 pair = lane() / 4) {
-        const u64 start = tile.offset + (group * M::CODE_LINES * 128 + 16 * pair);
-        UNROLL for (u32 line = first; line < first + count; ++line) memory.load_weights(codes[line], tile.argument, start + 128 * line);
+    template <class Tile> DEVICE void load_lines(const Tile& tile, u32 group, u32 first, u32 count, u32 pair = lane() / 4) {
+        const u32 start = group * M::CODE_LINES * 128 + 16 * Tile::place_in_line(pair, group);
+        UNROLL for (u32 line = first; line < first + count; ++line) tile.load(codes[line], start, 128 * line);
     }
 
     // The tensor-core fragments of the group's columns 8 piece to 8 piece + 7.
@@ -112,6 +111,14 @@ template <class M> struct Slot {
             u32 pairs[4];
             decode(pairs, row, group % 8, piece);
             UNROLL for (u32 i = 0; i < 4; ++i) a[i / 2][i % 2 * 2 + row] = pairs[i];
+        }
+    }
+
+    // The same for crumbs, left where they are in their bytes: quad n's are the halves 4^(n % 4) code / 2^24.
+    DEVICE void raw_fragments(u32 (&a)[2][4], u32 piece) const {
+        UNROLL for (u32 i = 0; i < 8; ++i) {
+            const u32 quad = 2 * piece + i / 4;
+            a[i / 4][i % 4] = word(i % 2, quad / 4) >> i / 2 % 2 * 8 & 0x00030003 << quad % 4 * 2;
         }
     }
 
@@ -252,9 +259,21 @@ template <class M> struct Slot {
     }
 };
 
+// A tile where it lies in global memory.
+struct StoredTile {
+    Memory& memory;
+    Place place;
+
+    static constexpr u32 place_in_line(u32 pair, u32) { return pair; }
+    template <u32 COUNT> DEVICE void load(u32 (&words)[COUNT], u32 offset, u32 further = 0) const {
+        memory.load_weights(words, place.argument, place.offset + offset + further);
+    }
+    DEVICE u32 two_bytes(u32 offset) const { return memory.load_weight_bytes(place.argument, place.offset + offset); }
+};
+
 // A tile past the matrix's last reads the last, and its results go unused.
-template <class M> DEVICE Place tile_of(Place matrix, u32 tile) {
-    return {matrix.argument, matrix.offset + (u64)smaller(tile, TILES_OF<M> - 1) * M::TILE_BYTES};
+template <class M> DEVICE StoredTile tile_of(Memory& memory, Place matrix, u32 tile) {
+    return {memory, {matrix.argument, matrix.offset + (u64)smaller(tile, TILES_OF<M> - 1) * M::TILE_BYTES}};
 }
 
 // Decodes one row into shared memory, as f32. The caller stages the codebook before, and passes a barrier after.
@@ -262,7 +281,7 @@ template <class M> DEVICE void decode_row(Memory& memory, Place matrix, u32 row,
     const float factor = factor_of<M>(memory, matrix);
     for (u32 group = thread_index(); group < GROUPS_OF<M>; group += THREADS) {
         Slot<M> slot;
-        slot.load(memory, tile_of<M>(matrix, row / 16), group, row % 16 / 2);
+        slot.load(tile_of<M>(memory, matrix, row / 16), group, row % 16 / 2);
         UNROLL for (u32 piece = 0; piece < 4; ++piece) {
             u32 a[2][4];
             slot.fragments(a, group, piece);

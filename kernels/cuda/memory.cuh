@@ -23,27 +23,24 @@ class Memory {
         if (CHECKED && overrun.kind) report(overrun.kind, overrun.argument, overrun.index, overrun.limit);
     }
 
-    // Arguments past the kernel's own are weights that later kernels will want.
     DEVICE void wait() {
         wait_for_earlier_kernels();
         control = *(const Control*)parameters.addresses[0];
-        const u32 blocks = blocks_x() * blocks_y() * blocks_z();
-        const u32 block = (block_z() * blocks_y() + block_y()) * blocks_x() + block_x();
-        if (HAS_DEPENDENT_LAUNCH && thread_index() != THREADS - 1) return;
-        NO_UNROLL for (u32 hint = OWN_ARGUMENTS; hint < parameters.argument_count; ++hint)
-            prefetch_share(hint, 0, (u32)parameters.bounds[hint].fixed, block, blocks);
     }
 
-    // The whole block asks for its share of a range.
+    // The whole block asks L2 for a range, whose ends are multiples of 16.
+    DEVICE void prefetch_together(u32 argument, u64 offset, u32 bytes) {
+        const u8* start = parameters.addresses[argument] + offset;
+        if (!HAS_DEPENDENT_LAUNCH)
+            for (u32 at = thread_index() * 128; at < bytes; at += THREADS * 128) prefetch_to_l2(start + at, 16);
+        else if (thread_index() == THREADS - 1)
+            prefetch_to_l2(start, bytes);
+    }
+
+    // The same for one of several equal shares of a range.
     DEVICE void prefetch_share(u32 argument, u64 offset, u32 bytes, u32 share, u32 shares) {
         const u32 size = ((bytes - 1) / shares / 512 + 1) * 512, begin = share * size;
-        if (begin + 16 > bytes) return;
-        const u32 length = (bytes - begin < size ? bytes - begin : size) / 16 * 16;
-        const u8* start = parameters.addresses[argument] + offset + begin;
-        if (!HAS_DEPENDENT_LAUNCH)
-            for (u32 at = thread_index() * 128; at < length; at += THREADS * 128) prefetch_to_l2(start + at, 16);
-        else if (thread_index() == THREADS - 1)
-            prefetch_to_l2(start, length);
+        if (begin + 16 <= bytes) prefetch_together(argument, offset + begin, (bytes - begin < size ? bytes - begin : size) / 16 * 16);
     }
 
     // One thread asks for a few lines.
@@ -88,7 +85,8 @@ class Memory {
     // 16 bytes to shared memory, or zeros if they are not `wanted`.
     DEVICE void copy_to_shared(void* destination, u32 argument, u64 offset, bool wanted = true) {
         const u8* base = parameters.addresses[argument];
-        start_copy(destination, wanted && allows(argument, offset, 16, false) ? base + offset : nullptr, base);
+        wanted = wanted && allows(argument, offset, 16, false);
+        start_copy(destination, base + (CHECKED && !wanted ? 0 : offset), wanted);
     }
 
   private:

@@ -78,6 +78,9 @@ DEVICE u32 mask_and_fill(u32 value, u32 mask, u32 fill) {
     return result;
 }
 
+// A constant that the assembler will keep in a register, and not make anew before each use. Blocks have no y.
+DEVICE u32 in_register(u32 constant) { return constant + threadIdx.y; }
+
 DEVICE float as_float(u32 bits) { return __uint_as_float(bits); }
 DEVICE u32 as_bits(float value) { return __float_as_uint(value); }
 DEVICE float exponential(float value) {
@@ -167,31 +170,39 @@ DEVICE void multiply_accumulate(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1
 #endif
 }
 
-// Loads of weights, which are read once and never written. They stay where they stand in the program, so that they
-// can be issued ahead of wait_for_earlier_kernels. `words` is aligned to its own size.
+// Loads of weights; `words` is aligned to its own size. They are not marked as constant data, because the assembler
+// would then move them behind wait_for_earlier_kernels. Where a kernel reads each weight once (WEIGHTS_PASS_ONCE), they
+// are the first to leave L2, which keeps code and activations there.
+#if HAS_ASYNC_COPY && WEIGHTS_PASS_ONCE
+#define LOAD_WEIGHTS(kind, operands) \
+    "{.reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy; ld.global" kind ".L2::cache_hint " operands ", policy;}"
+#else
+#define LOAD_WEIGHTS(kind, operands) "ld.global" kind " " operands ";"
+#endif
 DEVICE void load_weight_words(u32 (&words)[4], const void* address) {
-    asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0,%1,%2,%3}, [%4];"
+    asm volatile(LOAD_WEIGHTS(".L1::no_allocate.v4.u32", "{%0,%1,%2,%3}, [%4]")
                  : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "l"(address));
 }
 DEVICE void load_weight_words(u32 (&words)[2], const void* address) {
-    asm volatile("ld.global.nc.v2.u32 {%0,%1}, [%2];" : "=r"(words[0]), "=r"(words[1]) : "l"(address));
+    asm volatile(LOAD_WEIGHTS(".v2.u32", "{%0,%1}, [%2]") : "=r"(words[0]), "=r"(words[1]) : "l"(address));
 }
 DEVICE void load_weight_words(u32 (&words)[1], const void* address) {
-    asm volatile("ld.global.nc.u32 %0, [%1];" : "=r"(words[0]) : "l"(address));
+    asm volatile(LOAD_WEIGHTS(".u32", "%0, [%1]") : "=r"(words[0]) : "l"(address));
 }
 DEVICE u32 load_weight_u16(const void* address) {
     u32 value;
-    asm volatile("ld.global.nc.u16 %0, [%1];" : "=r"(value) : "l"(address));
+    asm volatile(LOAD_WEIGHTS(".u16", "%0, [%1]") : "=r"(value) : "l"(address));
     return value;
 }
 
-// Copies 16 bytes to shared memory, or zeros if `source` is null. They are there after wait_for_copies.
-DEVICE void start_copy(void* destination, const void* source, const void* any_global_address) {
+// Copies 16 bytes to shared memory, or zeros if they are not `wanted`. They are there after wait_for_copies.
+// It takes no cache hint: with one, NVRTC 12.9 and 13.0 can assemble an instruction that sm_90 rejects.
+DEVICE void start_copy(void* destination, const void* source, bool wanted) {
 #if HAS_ASYNC_COPY
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"((u32)__cvta_generic_to_shared(destination)),
-                 "l"(source ? source : any_global_address), "r"(source ? 16 : 0) : "memory");
+                 "l"(source), "r"(wanted ? 16 : 0) : "memory");
 #else
-    *(uint4*)destination = source ? *(const uint4*)source : uint4{};
+    *(uint4*)destination = wanted ? *(const uint4*)source : uint4{};
 #endif
 }
 DEVICE void close_copy_batch() {

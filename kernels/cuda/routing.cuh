@@ -7,27 +7,52 @@ struct Choice {
     float logit;
 };
 
-// Lane `rank` gets the expert of that rank, for the first `ranks` ranks.
-DEVICE Choice choose_experts(Memory& memory, u32 token, u32 ranks) {
+// Lane `rank` gets the expert of that rank, for the first USED ranks. Needs routing_room (kernel.rs).
+// Only logits that reach the USED-th best of the lanes' own best can win, and those are usually a dozen.
+DEVICE Choice choose_experts(Memory& memory, u32 token) {
     constexpr u32 HELD = divide_up(EXPERTS, 32);
-    u32 keys[HELD];
+    u64* winners = shared_at<u64>(ROUTING_AT) + warp() * ((EXPERTS + 67) / 2 * 2);
+    u32* bests = (u32*)(winners + 32);
+    u32* count = bests + 32;
+    u64* candidates = winners + 50;
+    const auto logit_of = [&](u32 expert) { return memory.load<float>(ROUTER_LOGITS, token * EXPERTS + expert); };
+    float logits[HELD], largest[2] = {LOWEST, LOWEST};
     UNROLL for (u32 i = 0; i < HELD; ++i) {
-        const u32 expert = 32 * i + lane();
-        keys[i] = expert < EXPERTS ? sort_key(memory.load<float>(ROUTER_LOGITS, token * EXPERTS + expert)) : 0;
+        logits[i] = 32 * i + lane() < EXPERTS ? logit_of(32 * i + lane()) : LOWEST;
+        largest[i % 2] = maximum(largest[i % 2], logits[i]);
     }
-    Choice choice{0, LOWEST};
-    NO_UNROLL for (u32 rank = 0; rank < ranks; ++rank) {
-        u32 best[HELD], where[HELD];
-        UNROLL for (u32 i = 0; i < HELD; ++i) best[i] = keys[i], where[i] = i;
-        UNROLL for (u32 distance = 1; distance < HELD; distance *= 2)
-            UNROLL for (u32 i = 0; i + distance < HELD; i += 2 * distance)
-                if (best[i + distance] > best[i]) best[i] = best[i + distance], where[i] = where[i + distance];
-        const u32 key = warp_max_unsigned(best[0]);
-        const u32 expert = ~warp_max_unsigned(best[0] == key ? ~(32 * where[0] + lane()) : 0);
-        UNROLL for (u32 i = 0; i < HELD; ++i) keys[i] = 32 * i + lane() == expert ? 0 : keys[i];
-        if (lane() == rank) choice = {expert, from_sort_key(key)};
+    const u32 best = sort_key(maximum(largest[0], largest[1]));
+    bests[lane()] = best;
+    if (lane() == 0) *count = 0;
+    sync_warp();
+    u32 reaching = 0;
+    UNROLL for (u32 i = 0; i < 8; ++i) {
+        const auto four = ((const Vector<u32, 4>*)bests)[i];
+        reaching += (four[0] >= best) + (four[1] >= best) + (four[2] >= best) + (four[3] >= best);
     }
-    return choice;
+    const u32 bar_key = warp_max_unsigned(reaching >= USED ? best : 0);
+    const float bar = from_sort_key(bar_key > sort_key(LOWEST) ? bar_key : 0);
+    // A logit that is not a number stays in, and the key 0 is a bar that is not one, so there are always enough.
+    Either<(HELD > 32), u64, u32> own = 0;
+    UNROLL for (u32 i = 0; i < HELD; ++i)
+        if (32 * i + lane() < EXPERTS && !(logits[i] < bar)) own |= decltype(own)(1) << i;
+    for (; own; own &= own - 1) {
+        const u64 below = (own & -own) - 1;
+        const u32 expert = 32 * (count_ones((u32)below) + (HELD > 32 ? count_ones(below >> 32) : 0)) + lane();
+        candidates[shared_atomic_add(count, 1)] = (u64)sort_key(logit_of(expert)) << 32 | ~expert;
+    }
+    sync_warp();
+    const u32 total = *count;
+    NO_UNROLL for (u32 i = lane(); i < total; i += 32) {
+        const u64 candidate = candidates[i];
+        u32 rank = 0;
+        NO_UNROLL for (u32 first = 0; first < total; first += 8)
+            UNROLL for (u32 other = first; other < first + 8; ++other) rank += (other < total) & (candidates[other] > candidate);
+        if (rank < USED) winners[rank] = candidate;
+    }
+    sync_warp();
+    const u64 winner = winners[smaller(lane(), USED - 1)];
+    return {~(u32)winner, from_sort_key(winner >> 32)};
 }
 
 // The warp's softmax over the chosen logits, into CHOSEN and EXPERT_WEIGHTS.

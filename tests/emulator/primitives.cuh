@@ -38,6 +38,7 @@ DEVICE u32 atomic_exchange_if_zero(u32* address, u32 value) {
     return before;
 }
 
+DEVICE u32 in_register(u32 constant) { return constant; }
 DEVICE u32 count_ones(u32 value) { return __builtin_popcount(value); }
 DEVICE u32 leading_zeros(u32 value) { return value ? __builtin_clz(value) : 32; }
 using emulator::permute_bytes;
@@ -75,8 +76,8 @@ template <int COUNT> DEVICE void load_weight_words(u32 (&words)[COUNT], const vo
 }
 DEVICE u32 load_weight_u16(const void* address) { return *(const u16*)address; }
 
-DEVICE void start_copy(void* destination, const void* source, const void*) {
-    (HAS_ASYNC_COPY ? emulator::start_copy : emulator::copy_now)(destination, source);
+DEVICE void start_copy(void* destination, const void* source, bool wanted) {
+    (HAS_ASYNC_COPY ? emulator::start_copy : emulator::copy_now)(destination, wanted ? source : nullptr);
 }
 using emulator::close_copy_batch;
 template <int PENDING> DEVICE void wait_for_copies() { emulator::wait_for_copies(PENDING); }

@@ -181,12 +181,6 @@ impl Lowered {
             }
         }
 
-        let calls = pending.iter_mut().filter_map(|entry| match entry {
-            Pending::Call(_, call) => Some(call),
-            Pending::Step(_) => None,
-        });
-        cuda::add_prefetches(&mut calls.collect::<Vec<_>>(), pass);
-
         for entry in pending {
             let follows_launch = steps.last().is_some_and(|step| matches!(step.action, Action::Launch(_)));
             steps.push(match entry {

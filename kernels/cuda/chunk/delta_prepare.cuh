@@ -11,7 +11,7 @@ ENTRY {
     const auto channel = [&](u32 i) { return head * HEAD_WIDTH + 32 * i + lane(); };
     if (head >= 2 * KEY_HEADS && first + lane() < end) {
         const u32 value_head = head - 2 * KEY_HEADS, token = first + lane();
-        const auto gates = delta_gates(memory, token, value_head);
+        const auto gates = DecayWeights(memory, value_head).decay_and_beta(load_gates(memory, token, value_head));
         memory.store<float>(GATES, 4 * (token * VALUE_HEADS + value_head), Floats{gates[0], gates[1], 0, 0});
     }
     Convolution convolutions[HELD];

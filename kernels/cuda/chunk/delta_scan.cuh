@@ -37,7 +37,9 @@ ENTRY {
         const auto step = [&](u32 i) {
             const float* record = records + (first / BATCH % 2 * BATCH + i) * RECORD;
             const Two gates = *(const Two*)(record + GATES_OF_TOKEN);
-            state.learn(KeyShare::of(record + HEAD_WIDTH), *(const Two*)(record + VALUES_AT + own), gates[0], gates[1]);
+            const KeyShare key = KeyShare::of(record + HEAD_WIDTH);
+            const Two value = *(const Two*)(record + VALUES_AT + own), known = state.read(key);
+            state.apply(key, {gates[1] * (value[0] - gates[0] * known[0]), gates[1] * (value[1] - gates[0] * known[1])}, gates[0]);
             const Two result = state.read(KeyShare::of(record));
             if (lane() % 8 == 0) memory.store<float>(RESULTS, ((first + i) * VALUE_HEADS + head) * HEAD_WIDTH + column, result);
         };

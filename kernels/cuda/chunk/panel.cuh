@@ -53,27 +53,26 @@ template <u32 COLUMNS> class Activations {
 // One tile's weights, loaded a step ahead of their use.
 template <class M> class TileStream {
   public:
-    DEVICE TileStream(Memory& memory, Place matrix, u32 tile) : memory(memory), tile(tile_of<M>(matrix, tile)) {
-        next.load(memory, this->tile, group_at(0));
+    DEVICE TileStream(Memory& memory, Place matrix, u32 tile) : tile(tile_of<M>(memory, matrix, tile)) {
+        next.load(this->tile, group_at(0));
     }
 
     DEVICE void fragments(u32 (&a)[2][4], u32 step, u32 piece) {
         if constexpr (Slot<M>::IS_FLOAT) {
             // Too large to hold twice, so each piece is replaced as it is used.
             next.fragments(a, 0, piece);
-            next.load_lines(memory, tile, group_at(step + 1), piece * M::CODE_LINES / 4, M::CODE_LINES / 4);
+            next.load_lines(tile, group_at(step + 1), piece * M::CODE_LINES / 4, M::CODE_LINES / 4);
         } else {
             if (piece == 0) {
                 current = next;
-                next.load(memory, tile, group_at(step + 1));
+                next.load(tile, group_at(step + 1));
             }
             current.fragments(a, group_at(step), piece);
         }
     }
 
   private:
-    Memory& memory;
-    const Place tile;
+    const StoredTile tile;
     Slot<M> current, next;
 
     static DEVICE u32 group_at(u32 step) { return smaller(4 * step + lane() % 4, GROUPS_OF<M> - 1); }

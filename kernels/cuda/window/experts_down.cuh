@@ -1,42 +1,59 @@
-// Down of the routed experts and of the dense network, summed into the residual. A block takes one tile for one token,
-// and PARTS warps each network.
+// Down of the routed experts and of the dense network, summed into the residual. A block takes a run of tiles for one
+// token, and a warp each network.
+#include "window/slots.cuh"
 #include "window/strip.cuh"
 #include "window/update.cuh"
 
-template <class M> using Share = Strip<M, divide_up(STEPS_OF<M>, PARTS), 1, 1>;
-template <class M> DEVICE u32 first_group() { return warp() % PARTS * divide_up(STEPS_OF<M>, PARTS) * 4; }
+constexpr u32 TILES = larger(RUN, 1);
 
-template <class M> DEVICE void finish(Memory& memory, Share<M>& strip, u32 hidden, u32 row, float weight) {
-    float* sums = shared_at<float>(SUMS_AT);
-    float* weights = shared_at<float>(WEIGHTS_AT);
-    TileUpdate<1> update(memory, block_y(), block_x());
-    strip.multiply([&](u32, u32 column) { return memory.load_halves(hidden, row * M::COLUMNS + column); }, sums + 16 * warp(), 16);
-    if (lane() == 0) weights[warp()] = weight;
-    sync_block();
-    update.add([&](u32 index) {
-        float sum = 0;
-        UNROLL for (u32 part = 0; part < WARPS; ++part) sum += weights[part] * sums[16 * part + index];
-        return sum;
-    });
+DEVICE u32 own_tiles() { return TILES == 1 ? 1 : smaller(TILES, WIDTH / 16 - block_x() * TILES); }
+DEVICE float* own_sums() { return shared_at<float>(SUMS_AT) + 16 * TILES * warp(); }
+
+template <class M> DEVICE auto start(Memory& memory, Place matrix) {
+    u8* room = shared_at<u8>(STAGED_AT) + warp() * RUN * StagedWeights<Down, 32>::STRIDE;
+    return start_weights<M, STEPS_OF<M>, RUN, 32>(memory, matrix, block_x() * TILES, own_tiles(), {0}, room);
+}
+
+template <class M, class Weights> DEVICE void multiply(Memory& memory, Weights& weights, u32 hidden, u32 row) {
+    Strip<M, STEPS_OF<M>, 1> strip({0}, [&](u32, u32 column) { return memory.load_halves(hidden, row * M::COLUMNS + column); });
+    wait_for_copies<0>();
+    sync_warp();
+    strip.multiply(weights, own_tiles(), own_sums());
 }
 
 ENTRY {
     Memory memory(parameters);
-    const u32 token = block_y(), rank = warp() / PARTS;
+    const u32 token = block_y(), rank = warp();
+    float* weights = shared_at<float>(WEIGHTS_AT);
+    TileUpdate<TILES, 1> update(memory, token, block_x() * TILES);
+    float weight = 0;
     stage_codebooks<Down, DenseDown>();
     if (present(DENSE_DOWN) && rank == USED) {
-        Share<DenseDown> strip(memory, {DENSE_DOWN}, block_x(), first_group<DenseDown>());
+        auto dense = start<DenseDown>(memory, {DENSE_DOWN});
         memory.wait();
-        if (token > 0 && token >= memory.control.tokens) return;
-        const float gate = present(DENSE_GATE) ? sigmoid(memory.load<float>(DENSE_GATE, token)) : 1;
-        finish<DenseDown>(memory, strip, DENSE_HIDDEN, token, gate * factor_of<DenseDown>(memory, {DENSE_DOWN}));
+        update.load();
+        const float gate = present(DENSE_GATE) ? memory.load<float>(DENSE_GATE, token) : 0;
+        multiply<DenseDown>(memory, dense, DENSE_HIDDEN, token);
+        weight = (present(DENSE_GATE) ? sigmoid(gate) : 1) * factor_of<DenseDown>(memory, {DENSE_DOWN});
     } else {
         memory.wait();
-        const u32 expert = memory.load<u32>(CHOSEN, token * USED + rank);
-        const float weight = memory.load<float>(EXPERT_WEIGHTS, token * USED + rank);
-        if (token > 0 && token >= memory.control.tokens) return;
-        const Place down{EXPERT_BLOBS, (memory.guard(EXPERT_BLOBS, expert, EXPERTS) ? (u64)expert * EXPERT_BYTES : 0) + DOWN_AT};
-        Share<Down> strip(memory, down, block_x(), first_group<Down>());
-        finish<Down>(memory, strip, HIDDEN, token * USED + rank, weight * factor_of<Down>(memory, down));
+        const u32 slot = memory.load<u32>(SLOTS, token * USED + rank);
+        const float routed_weight = memory.load<float>(EXPERT_WEIGHTS, token * USED + rank);
+        update.load();
+        if (token < memory.control.tokens && is_here(memory, slot)) {
+            const Place matrix{EXPERT_BLOBS, (u64)slot * EXPERT_BYTES + DOWN_AT};
+            auto expert = start<Down>(memory, matrix);
+            multiply<Down>(memory, expert, HIDDEN, token * USED + rank);
+            weight = routed_weight * factor_of<Down>(memory, matrix);
+        } else {
+            for (u32 i = lane(); i < 16 * TILES; i += 32) own_sums()[i] = 0;
+        }
     }
+    if (lane() == 0) weights[warp()] = weight;
+    sync_block();
+    update.add([&](u32 index) {
+        float sum = 0;
+        UNROLL for (u32 network = 0; network < WARPS; ++network) sum += weights[network] * shared_at<float>(SUMS_AT)[16 * TILES * network + index];
+        return sum;
+    });
 }

@@ -1,31 +1,32 @@
-// Gate and up of the routed experts. A block takes one tile of the expert of one rank (y) for one token (z).
-// Every block repeats the choice, which is quicker than a launch for it.
+// Gate and up of the routed experts. A block takes a run of tiles of the expert of one rank (y) for one token (z).
+// SLOTS gives each pick's blob. Without it every block repeats the choice, which saves a launch.
 #include "routing.cuh"
+#include "window/slots.cuh"
 #include "window/strip.cuh"
 
 ENTRY {
     Memory memory(parameters);
-    const u32 tile = block_x(), rank = block_y(), token = block_z();
+    const u32 part = block_x(), rank = block_y(), token = block_z();
     u32* chosen = shared_at<u32>(CHOSEN_AT);
-    stage_codebook<Gate>();
-    stage_codebook<Up>();
+    stage_codebooks<Gate, Up>();
     memory.wait();
+    u32 slot = present(SLOTS) ? memory.load<u32>(SLOTS, token * USED + rank) : 0;
     if (token > 0 && token >= memory.control.tokens) return;
     Choice choice{};
-    if (warp() == 0) {
-        choice = choose_experts(memory, token, rank + 1);
-        if (lane() == rank) *chosen = choice.expert;
+    if constexpr (!present(SLOTS)) {
+        if (warp() == 0) choice = choose_experts(memory, token);
+        if (thread_index() == rank) *chosen = choice.expert;
+        sync_block();
+        slot = *chosen;
     }
-    sync_block();
-    const u64 blob = (u64)*chosen * EXPERT_BYTES;
-    SplitProduct<Gate, 1, 1> gate(memory, {EXPERT_BLOBS, blob}, tile, shared_at<float>(SUMS_AT));
-    SplitProduct<Up, 1, 1> up(memory, {EXPERT_BLOBS, blob + UP_AT}, tile, shared_at<float>(SUMS_AT) + gate.ROOM);
-    memory.prefetch_share(EXPERT_BLOBS, blob + DOWN_AT, EXPERT_BYTES - DOWN_AT, tile, TILES_OF<Gate>);
-    if (warp() == 0 && tile == 0 && rank == USED - 1) store_choices(memory, token, choice);
-    const auto input = [&](u32, u32 column) { return memory.load_halves(INPUT, token * Gate::COLUMNS + column); };
-    gate.multiply(input);
-    up.multiply(input);
-    sync_block();
-    const u32 row = thread_index();
-    if (row < 16) memory.store_half(HIDDEN, (token * USED + rank) * Gate::ROWS + 16 * tile + row, silu(gate.result(row)) * up.result(row));
+    if (!is_here(memory, slot)) return;
+    const u64 blob = (u64)slot * EXPERT_BYTES;
+    SplitProduct<Gate, RUN, 1> gate(memory, {EXPERT_BLOBS, blob}, part, shared_at<float>(SUMS_AT), shared_at<u8>(STAGED_AT));
+    SplitProduct<Up, RUN, 1> up(memory, {EXPERT_BLOBS, blob + UP_AT}, part, shared_at<float>(SUMS_AT) + gate.SUMS, shared_at<u8>(STAGED_AT) + gate.STAGED_BYTES);
+    if (FETCHES_DOWN == 1) memory.prefetch_share(EXPERT_BLOBS, blob + DOWN_AT, EXPERT_BYTES - DOWN_AT, part, gate.BLOCKS);
+    if (!present(SLOTS) && warp() == 0 && part == 0 && rank == 0) store_choices(memory, token, choice);
+    multiply_all([&](u32, u32 column) { return memory.load_halves(INPUT, token * Gate::COLUMNS + column); }, gate, up);
+    if (FETCHES_DOWN == 2) memory.prefetch_share(EXPERT_BLOBS, blob + DOWN_AT, EXPERT_BYTES - DOWN_AT, part, gate.BLOCKS);
+    NO_UNROLL for (u32 i = thread_index(); i < gate.values(); i += THREADS)
+        memory.store_half(HIDDEN, (token * USED + rank) * Gate::ROWS + gate.row_of(i), silu(gate.result(i)) * up.result(i));
 }

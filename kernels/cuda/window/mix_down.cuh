@@ -7,7 +7,8 @@ template <class M> DEVICE void slice_product(Memory& memory, u32 matrix, u32 til
     const u32 stream = block_y() / SLICES, first = (block_y() % SLICES * WARPS + warp()) * 128;
     const u32 own = stream * WIDTH + first + 4 * lane();
     const bool inside = first + 4 * lane() < WIDTH;
-    Strip<M, 1, 1, TOKENS> strip(memory, {matrix}, tile, (stream * WIDTH + first) / 32, (stream + 1) * WIDTH / 32);
+    const Columns<M> columns{(stream * WIDTH + first) / 32, (stream + 1) * WIDTH / 32};
+    HeldWeights<M, 1> weights(memory, {matrix}, tile, columns);
     const Floats gain = inside ? memory.load<float, 4>(GAIN, own) : Floats{};
     const float factor = factor_of<M>(memory, {matrix});
     stage_codebooks<M>();
@@ -28,8 +29,8 @@ template <class M> DEVICE void slice_product(Memory& memory, u32 matrix, u32 til
         if (lane() == 0) squares[warp() * TOKENS + token] = square;
     }
     sync_warp();
-    strip.multiply([&](u32 token, u32 column) { return *(Pairs*)(staged + token * STAGED_ROW + (column - stream * WIDTH - first)); },
-                   sums + warp() * TOKENS * 16, 16);
+    Strip<M, 1, TOKENS> strip(columns, [&](u32 token, u32 column) { return *(Pairs*)(staged + token * STAGED_ROW + (column - stream * WIDTH - first)); });
+    strip.multiply(weights, 1, sums + warp() * TOKENS * 16);
     sync_block();
 
     for (u32 i = thread_index(); i < 16 * TOKENS; i += THREADS) {

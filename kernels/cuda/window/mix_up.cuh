@@ -9,7 +9,8 @@ ENTRY {
     Memory memory(parameters);
     const u32 own_token = thread_index() / 16, own_column = 16 * block_x() + thread_index() % 16;
     const bool writes = thread_index() < OUTPUTS;
-    Strip<Up, STEPS, 1, TOKENS> strip(memory, {UP}, warp() / PARTS * (WIDTH / 16) + block_x(), warp() % PARTS * STEPS * 4);
+    const Columns<Up> columns{warp() % PARTS * STEPS * 4};
+    HeldWeights<Up, STEPS> weights(memory, {UP}, warp() / PARTS * (WIDTH / 16) + block_x(), columns);
     const float factor = factor_of<Up>(memory, {UP});
     float gain[STREAMS], x[STREAMS];
     if (writes) UNROLL for (u32 stream = 0; stream < STREAMS; ++stream) gain[stream] = memory.load<float>(GAIN, stream * WIDTH + own_column);
@@ -44,7 +45,8 @@ ENTRY {
                 if (row + i < RANK + STREAMS) memory.store<float>(STREAM_WEIGHTS, token * STREAMS + row + i - RANK, 2 * sigmoid(total[i]));
     }
     sync_block();
-    strip.multiply([&](u32 token, u32 column) { return *(Pairs*)(staged + token * STAGED_ROW + column); }, sums + warp() * OUTPUTS, 16);
+    Strip<Up, STEPS, TOKENS> strip(columns, [&](u32 token, u32 column) { return *(Pairs*)(staged + token * STAGED_ROW + column); });
+    strip.multiply(weights, 1, sums + warp() * OUTPUTS);
     sync_block();
     if (!writes) return;
     float mean = 0;

@@ -10,33 +10,28 @@ template <class M> DEVICE auto input_of(Memory& memory) {
 }
 
 // Each part returns whether this block was its own, and otherwise counts its blocks off.
-template <class M, u32 TILES> DEVICE bool plain(Memory& memory, u32& block, u32 matrix, u32 output) {
-    using Product = SplitProduct<M, TILES, TOKENS>;
-    constexpr u32 BLOCKS = divide_up(TILES_OF<M>, TILES);
-    if (block >= BLOCKS) return block -= BLOCKS, false;
-    Product product(memory, {matrix}, block * TILES, shared_at<float>(SUMS_AT));
+template <class M, u32 RUN> DEVICE bool plain(Memory& memory, u32& block, u32 matrix, u32 output) {
+    using Product = SplitProduct<M, RUN, TOKENS>;
+    if (block >= Product::BLOCKS) return block -= Product::BLOCKS, false;
+    Product product(memory, {matrix}, block, shared_at<float>(SUMS_AT), shared_at<u8>(STAGED_AT));
     stage_codebooks<M>();
     memory.wait();
-    product.multiply(input_of<M>(memory));
-    sync_block();
-    for (u32 i = thread_index(); i < Product::VALUES; i += THREADS) {
-        const u32 row = block * Product::ROWS + i % Product::ROWS;
-        if (row < M::ROWS) memory.store<float>(output, input_row(i / Product::ROWS) * M::ROWS + row, SCALE * product.result(i));
-    }
+    multiply_all(input_of<M>(memory), product);
+    NO_UNROLL for (u32 i = thread_index(); i < product.values(); i += THREADS)
+        if (product.row_of(i) < M::ROWS) memory.store<float>(output, input_row(product.token_of(i)) * M::ROWS + product.row_of(i), SCALE * product.result(i));
     return true;
 }
 
-template <class Gate, class Up> DEVICE bool gated(Memory& memory, u32& block, u32 gate_matrix, u32 up_matrix, u32 output) {
-    if (block >= TILES_OF<Gate>) return block -= TILES_OF<Gate>, false;
-    SplitProduct<Gate, 1, TOKENS> gate(memory, {gate_matrix}, block, shared_at<float>(SUMS_AT));
-    SplitProduct<Up, 1, TOKENS> up(memory, {up_matrix}, block, shared_at<float>(SUMS_AT) + gate.ROOM);
+template <class Gate, class Up, u32 RUN> DEVICE bool gated(Memory& memory, u32& block, u32 gate_matrix, u32 up_matrix, u32 output) {
+    using Product = SplitProduct<Gate, RUN, TOKENS>;
+    if (block >= Product::BLOCKS) return block -= Product::BLOCKS, false;
+    Product gate(memory, {gate_matrix}, block, shared_at<float>(SUMS_AT), shared_at<u8>(STAGED_AT));
+    SplitProduct<Up, RUN, TOKENS> up(memory, {up_matrix}, block, shared_at<float>(SUMS_AT) + Product::SUMS, shared_at<u8>(STAGED_AT) + Product::STAGED_BYTES);
     stage_codebooks<Gate, Up>();
     memory.wait();
-    gate.multiply(input_of<Gate>(memory));
-    up.multiply(input_of<Up>(memory));
-    sync_block();
-    for (u32 i = thread_index(); i < gate.VALUES; i += THREADS)
-        memory.store_half(output, i / 16 * Gate::ROWS + 16 * block + i % 16, silu(gate.result(i)) * up.result(i));
+    multiply_all(input_of<Gate>(memory), gate, up);
+    NO_UNROLL for (u32 i = thread_index(); i < gate.values(); i += THREADS)
+        memory.store_half(output, gate.token_of(i) * Gate::ROWS + gate.row_of(i), silu(gate.result(i)) * up.result(i));
     return true;
 }
 

@@ -4,11 +4,11 @@
 
 ENTRY {
     Memory memory(parameters);
-    SplitProduct<Weights, 1, TOKENS> product(memory, {WEIGHTS}, block_x(), shared_at<float>(SUMS_AT));
+    SplitProduct<Weights, RUN, TOKENS> product(memory, {WEIGHTS}, block_x(), shared_at<float>(SUMS_AT), shared_at<u8>(STAGED_AT));
     stage_codebooks<Weights>();
     memory.wait();
-    TileUpdate<TOKENS> update(memory, 0, block_x());
-    product.multiply([&](u32 token, u32 column) { return memory.load_halves(INPUT, token * Weights::COLUMNS + column); });
-    sync_block();
+    TileUpdate<1, TOKENS> update(memory, 0, block_x());
+    update.load();
+    multiply_all([&](u32 token, u32 column) { return memory.load_halves(INPUT, token * Weights::COLUMNS + column); }, product);
     update.add([&](u32 index) { return product.result(index); });
 }

@@ -1,96 +1,142 @@
-// The core of every product of a decode window: one warp's share of a matrix, against at most 8 tokens.
+// The core of every product of a decode window: one warp's share of the columns of a run of tiles, against at most 8 tokens.
 //
 // A tensor-core product has 8 columns. With fewer tokens than that, the spare columns carry the activations of the
 // following steps, so that one load serves several; each step then keeps only its own columns.
+//
+// Q2_0 against one token, the bulk of most models' experts, uses the spare columns to skip decoding: its two blocks
+// in a step get a column each, so their scales can be applied to the sums, and the codes go in as the subnormal halves
+// that they already are.
 #pragma once
-#include "matrix.cuh"
+#include "window/weights.cuh"
 
-// STEPS times 128 columns of TILES neighbouring tiles.
-template <class M, u32 STEPS, u32 TILES, u32 TOKENS> class Strip {
+// The activations for STEPS times 128 columns.
+template <class M, u32 STEPS, u32 TOKENS> class Strip {
   public:
-    // Starts the first loads. They touch only weights, so this may come before the wait.
-    DEVICE Strip(Memory& memory, Place matrix, u32 first_tile, u32 first_group, u32 end_group = GROUPS_OF<M>)
-        : memory(memory), matrix(matrix), first_tile(first_tile), first_group(first_group), end_group(end_group) {
-        UNROLL for (u32 item = 0; item < DEPTH; ++item) load(item);
+    // `activations(token, column)` gives eight f16.
+    template <class Source> DEVICE Strip(Columns<M> columns, Source activations) : columns(columns) {
+        const u32 g = lane() / 4, t = lane() % 4;
+        UNROLL for (u32 batch = 0; batch < BATCHES; ++batch) {
+            const u32 step = batch * SHARING + (RAW ? g % 4 : g / TOKENS), group = columns.first_group + 4 * step + t;
+            UNROLL for (u32 piece = 0; piece < 4; ++piece) b[batch][piece] = {};
+            if (step < STEPS && group < columns.end_group && (!RAW || g / 4 == t / 2))
+                UNROLL for (u32 piece = 0; piece < 4; ++piece) b[batch][piece] = activations(g % TOKENS, 32 * group + 8 * piece);
+        }
     }
 
-    // `activations(token, column)` gives eight f16. Leaves `sums[token * stride + row]`, for the strip's rows.
-    template <class Source> DEVICE void multiply(Source activations, float* sums, u32 stride) {
-        constexpr u32 SHARING = 8 / TOKENS;
-        const u32 g = lane() / 4, t = lane() % 4;
-        float totals[TILES][4] = {};
-        Pairs b[4];
-        UNROLL for (u32 step = 0; step < STEPS; ++step) {
-            if (step % SHARING == 0) {
-                const u32 own_step = step + g / TOKENS, group = first_group + 4 * own_step + t;
-                UNROLL for (u32 piece = 0; piece < 4; ++piece) b[piece] = {};
-                if (own_step < STEPS && group < end_group)
-                    UNROLL for (u32 piece = 0; piece < 4; ++piece) b[piece] = activations(g % TOKENS, 32 * group + 8 * piece);
-            }
-            UNROLL for (u32 tile = 0; tile < TILES; ++tile) {
-                const u32 item = step * TILES + tile;
-                float c[2][4] = {};
-                UNROLL for (u32 piece = 0; piece < 4; ++piece) {
-                    u32 a[2][4];
-                    slots[item % DEPTH].fragments(a, group_at(step), piece);
-                    UNROLL for (u32 i = 0; i < 2; ++i) multiply_accumulate(c[i], a[i], b[piece][2 * i], b[piece][2 * i + 1]);
-                }
-                if (item + DEPTH < ITEMS) load(item + DEPTH);
-                UNROLL for (u32 i = 0; i < 4; ++i)
-                    if ((2 * t + i % 2) / TOKENS == step % SHARING) totals[tile][i] += c[0][i] + c[1][i];
-            }
-        }
-        UNROLL for (u32 tile = 0; tile < TILES; ++tile) {
-            UNROLL for (u32 column = 0; column < smaller(TOKENS, 2); ++column) {
-                Vector<float, 2> rows;
-                UNROLL for (u32 row = 0; row < 2; ++row) {
-                    rows[row] = totals[tile][2 * row + column] + (TOKENS == 1 ? totals[tile][2 * row + 1] : 0);
-                    UNROLL for (u32 mask = 2; 2 * mask >= TOKENS && mask; mask /= 2) rows[row] += exchange(rows[row], mask);
-                }
-                if (2 * t < TOKENS) *(Vector<float, 2>*)(sums + (2 * t + column) * stride + 16 * tile + 2 * g) = rows;
-            }
+    // Leaves `sums[(tile * TOKENS + token) * 16 + row]`.
+    template <class Weights> DEVICE void multiply(Weights& weights, u32 tiles, float* sums) {
+        if constexpr (RAW) UNROLL for (u32 batch = 0; batch < BATCHES; ++batch) suit_raw_codes(batch);
+        NO_UNROLL for (u32 tile = 0; tile < tiles; ++tile) {
+            float totals[4] = {};
+            UNROLL for (u32 step = 0; step < STEPS; ++step) add_step(totals, weights.slot(tile, step), step);
+            store(totals, sums + tile * TOKENS * 16);
         }
     }
 
   private:
-    static constexpr u32 ITEMS = STEPS * TILES;
-    static constexpr u32 DEPTH = larger(1, smaller(ITEMS, WEIGHT_REGISTERS / Slot<M>::REGISTERS));
+    static constexpr bool RAW = M::FORMAT == Q2_0 && TOKENS == 1;
+    static constexpr u32 SHARING = RAW ? 4 : 8 / TOKENS, BATCHES = divide_up(STEPS, SHARING);
+    const Columns<M> columns;
+    Pairs b[BATCHES][4];
+    float input_sums[BATCHES][2];
 
-    Memory& memory;
-    const Place matrix;
-    const u32 first_tile, first_group, end_group;
-    Slot<M> slots[DEPTH];
+    DEVICE void add_step(float (&totals)[4], const Slot<M>& slot, u32 step) const {
+        const u32 t = lane() % 4, share = step % SHARING;
+        float c[2][4] = {};
+        UNROLL for (u32 piece = 0; piece < 4; ++piece) {
+            u32 a[2][4];
+            if constexpr (RAW) slot.raw_fragments(a, piece);
+            else slot.fragments(a, columns.group_at(step), piece);
+            const Pairs& own = b[step / SHARING][piece];
+            UNROLL for (u32 i = 0; i < 2; ++i) multiply_accumulate(c[RAW ? 0 : i], a[i], own[2 * i], own[2 * i + 1]);
+        }
+        if constexpr (TOKENS > 1) {
+            if (2 * t / TOKENS == share) UNROLL for (u32 i = 0; i < 4; ++i) totals[i] += c[0][i] + c[1][i];
+        } else if ((RAW ? t % 2 : t) == share / 2) {
+            UNROLL for (u32 row = 0; row < 2; ++row) {
+                const u32 i = 2 * row + step % 2;
+                if constexpr (RAW) totals[2 * row] += (c[0][i] * 0x1p24f - input_sums[step / SHARING][step % 2]) * (row ? high_of(slot.scale[0]) : low_of(slot.scale[0]));
+                else totals[2 * row] += c[0][i] + c[1][i];
+            }
+        }
+    }
 
-    // Past the end, any weights will do: the activations there are zero.
-    DEVICE u32 group_at(u32 step) const { return smaller(first_group + 4 * step + lane() % 4, GROUPS_OF<M> - 1); }
+    // Gathers each token's columns from the lanes that hold some.
+    DEVICE void store(const float (&totals)[4], float* sums) const {
+        const u32 g = lane() / 4, t = lane() % 4;
+        UNROLL for (u32 column = 0; column < smaller(TOKENS, 2); ++column) {
+            Vector<float, 2> rows{totals[column], totals[2 + column]};
+            UNROLL for (u32 mask = 2; 2 * mask >= TOKENS && mask; mask /= 2)
+                if (2 * mask < STEPS * TOKENS || (RAW && mask == 2)) UNROLL for (u32 row = 0; row < 2; ++row) rows[row] += exchange(rows[row], mask);
+            if (2 * t < TOKENS) *(Vector<float, 2>*)(sums + (2 * t + column) * 16 + 2 * g) = rows;
+        }
+    }
 
-    DEVICE void load(u32 item) {
-        slots[item % DEPTH].load(memory, tile_of<M>(matrix, first_tile + item % TILES), group_at(item / TILES));
+    // Sums the activations for the codes' offset of 1, and undoes the factor 4^n that quad n's place in its byte gives it.
+    DEVICE void suit_raw_codes(u32 batch) {
+        constexpr u32 ONE = 0x3c003c00;
+        float c[2][4] = {};
+        UNROLL for (u32 quad = 0; quad < 8; ++quad) {
+            u32* pairs = &b[batch][quad / 2][quad % 2 * 2];
+            multiply_accumulate(c[quad % 2], {ONE, ONE, ONE, ONE}, pairs[0], pairs[1]);
+            if (quad % 4) UNROLL for (u32 i = 0; i < 2; ++i) pairs[i] = pair_multiply(pairs[i], ONE - quad % 4 * 0x08000800);
+        }
+        UNROLL for (u32 i = 0; i < 2; ++i) input_sums[batch][i] = c[0][i] + c[1][i];
     }
 };
 
 template <u32 COUNT> DEVICE float sum_strided(const float* values, u32 stride) {
-    float sum = 0;
-    UNROLL for (u32 i = 0; i < COUNT; ++i) sum += values[i * stride];
-    return sum;
+    float sums[4] = {};
+    UNROLL for (u32 i = 0; i < COUNT; ++i) sums[i % 4] = i < 4 ? values[i * stride] : sums[i % 4] + values[i * stride];
+    return sums[0] + sums[1] + (sums[2] + sums[3]);
 }
 
-// A block's TILES tiles, with their columns divided among its warps.
-template <class M, u32 TILES, u32 TOKENS> class SplitProduct {
+// A run of RUN tiles that are staged, or with a RUN of 0 one tile that is held.
+template <class M, u32 STEPS, u32 RUN, u32 COPIERS>
+DEVICE auto start_weights(Memory& memory, Place matrix, u32 first_tile, u32 tiles, Columns<M> columns, u8* room) {
+    if constexpr (RUN > 0) return StagedWeights<M, COPIERS>(memory, matrix, first_tile, tiles, columns, room);
+    else return HeldWeights<M, STEPS>(memory, matrix, first_tile, columns);
+}
+
+// Block `block`'s run of tiles, with their columns divided among its warps.
+template <class M, u32 RUN, u32 TOKENS> class SplitProduct {
   public:
-    static constexpr u32 ROWS = 16 * TILES, VALUES = ROWS * TOKENS, ROOM = WARPS * VALUES;
+    static constexpr u32 TILES = larger(RUN, 1), BLOCKS = divide_up(TILES_OF<M>, TILES), TILE_VALUES = 16 * TOKENS;
+    static constexpr u32 SUMS = WARPS * TILES * TILE_VALUES, STAGED_BYTES = RUN * StagedWeights<M, THREADS>::STRIDE;
 
-    DEVICE SplitProduct(Memory& memory, Place matrix, u32 first_tile, float* room)
-        : strip(memory, matrix, first_tile, warp() * STEPS * 4), factor(factor_of<M>(memory, matrix)), room(room) {}
+    DEVICE SplitProduct(Memory& memory, Place matrix, u32 block, float* sums, u8* room)
+        : first_tile(block * TILES), tiles(TILES == 1 ? 1 : smaller(TILES, TILES_OF<M> - first_tile)),
+          weights(start_weights<M, STEPS, RUN, THREADS>(memory, matrix, first_tile, tiles, columns(), room)),
+          factor(factor_of<M>(memory, matrix)), sums(sums) {}
 
-    template <class Source> DEVICE void multiply(Source activations) { strip.multiply(activations, room + warp() * VALUES, ROWS); }
+    template <class Source> DEVICE auto strip(Source activations) const { return Strip<M, STEPS, TOKENS>(columns(), activations); }
+    template <class Own> DEVICE void multiply(Own strip) { strip.multiply(weights, tiles, sums + warp() * TILES * TILE_VALUES); }
 
-    // After a barrier: the result for token `index / ROWS` and row `index % ROWS`.
-    DEVICE float result(u32 index) const { return factor * sum_strided<WARPS>(room + index, VALUES); }
+    // After a barrier: the results, by tile, token and row.
+    DEVICE u32 values() const { return tiles * TILE_VALUES; }
+    DEVICE u32 token_of(u32 index) const { return index / 16 % TOKENS; }
+    DEVICE u32 row_of(u32 index) const { return 16 * (first_tile + index / TILE_VALUES) + index % 16; }
+    DEVICE float result(u32 index) const { return factor * sum_strided<WARPS>(sums + index, TILES * TILE_VALUES); }
 
   private:
     static constexpr u32 STEPS = divide_up(STEPS_OF<M>, WARPS);
-    Strip<M, STEPS, TILES, TOKENS> strip;
+    static DEVICE Columns<M> columns() { return {warp() * STEPS * 4}; }
+
+    const u32 first_tile, tiles;
+    Either<(RUN > 0), StagedWeights<M, THREADS>, HeldWeights<M, STEPS>> weights;
     const float factor;
-    float* const room;
+    float* const sums;
 };
+
+// The whole block takes its products through all their tiles.
+template <class Source, class... Products> DEVICE void multiply_all(Source activations, Products&... products) {
+    const auto with = [&](auto... strips) {
+        if constexpr ((Products::STAGED_BYTES + ...) > 0) {
+            wait_for_copies<0>();
+            sync_block();
+        }
+        (products.multiply(strips), ...);
+    };
+    with(products.strip(activations)...);
+    sync_block();
+}

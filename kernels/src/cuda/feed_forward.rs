@@ -3,8 +3,8 @@
 use super::kernel::{Kernel, product_flops};
 use super::lowering::Lowering;
 use super::products::{self, Gated, ROUTED_SCALE, panel_kernel};
-use super::tuning::{Panel, Split, knob};
-use super::{Calls, require, require_at_most, require_multiple};
+use super::tuning::{Panel, Split, knob, staged_tile_bytes};
+use super::{Call, Calls, Unsupported, require, require_at_most, require_multiple};
 use crate::weights::layout::{expert_bytes, matrix_bytes, tiles};
 use strata_plan::op::{FeedForward, Product, Routed};
 use strata_plan::{BufferId, Count, Extent};
@@ -78,6 +78,11 @@ impl Experts<'_> {
         self.sizes(kernel).read(argument, self.routed.experts).constant("EXPERT_BYTES", expert_bytes(self.routed))
     }
 
+    fn route(&self, lowering: &Lowering) -> Result<Call, Unsupported> {
+        let kernel = self.sizes(lowering.kernel("route", "chunk/route", 64)).routing_room(self.count(), 2);
+        self.choosing(kernel).launch(lowering.blocks(1, 2), 1, 1)
+    }
+
     fn choosing<'k>(&self, kernel: Kernel<'k>) -> Kernel<'k> {
         kernel
             .read("ROUTER_LOGITS", self.router.output)
@@ -97,47 +102,64 @@ impl Experts<'_> {
             self.blobs(kernel, "EXPERT_BLOBS")
                 .constant("WEIGHT_REGISTERS", split.weight_registers)
                 .constant("DOWN_AT", self.down_offset())
+                .constant("SLOT_COUNT", self.count())
         };
-        let mut split = lowering.tuning.split(&[gate, up], 2, tiles(gate) * used);
+        let capacity = lowering.pass.capacity;
+        let run = lowering.tuning.run(&[gate, up], tiles(gate) * used * capacity).min(knob("UPRUN", 8));
+        let mut split = lowering.tuning.split(&[gate, up], if run > 0 { 0 } else { 2 }, tiles(gate) * used, 1);
         if knob("EUW", 0) > 0 {
             split.warps = knob("EUW", 0);
         }
-        let gate_up = self
-            .choosing(one_token("experts_up", "window/experts_up", split))
+        let routes_apart = lowering.pass.capacity >= knob("APART", 2);
+        let gate_up = one_token("experts_up", "window/experts_up", split);
+        let gate_up = match routes_apart {
+            true => gate_up.read("SLOTS", routed.chosen).line(
+                "constexpr u32 ROUTER_LOGITS = ABSENT, CHOSEN = ABSENT, EXPERT_WEIGHTS = ABSENT, ROUTING_AT = 0;",
+            ),
+            false => self.choosing(gate_up).routing_room(self.count(), 1).read("SLOTS", None),
+        };
+        let gate_up = gate_up
             .shape("Gate", gate)
             .shape("Up", up)
             .constant("UP_AT", matrix_bytes(gate))
             .read("INPUT", op.input)
             .write("HIDDEN", self.hidden)
             .shared("CHOSEN_AT", 4)
-            .shared("SUMS_AT", 2 * 64 * split.warps)
+            .constant("RUN", run)
+            .shared("STAGED_AT", run * (staged_tile_bytes(gate) + staged_tile_bytes(up)))
+            .constant("FETCHES_DOWN", if capacity == 1 { knob("FD1", 1) } else { knob("FDW", 0) })
+            .shared("SUMS_AT", 2 * run.max(1) * 64 * split.warps)
             .streams(Extent::per_token(used * self.down_offset() as u32))
             .flops(self.gate_up_flops())
-            .call([tiles(gate), used, lowering.pass.capacity])?;
+            .call([tiles(gate).div_ceil(run.max(1)), used, lowering.pass.capacity])?;
 
         let dense_down = op.dense.as_ref().map(|dense| dense.down);
         let networks = used + u32::from(dense_down.is_some());
-        let shapes: Vec<_> = [down].into_iter().chain(dense_down.map(|matrix| matrix.shape)).collect();
-        let steps = shapes.iter().map(|shape| shape.columns.div_ceil(128)).max().unwrap_or(1);
-        let parts = steps.div_ceil(knob("EDS", 8)).min(32 / networks);
-        let split = Split { warps: networks * parts, ..lowering.tuning.split(&shapes, 1, 1) };
+        let shapes: Vec<_> = (0..used).map(|_| down).chain(dense_down.map(|matrix| matrix.shape)).collect();
+        let run = lowering.tuning.run(&shapes, tiles(down) * capacity * knob("DX", 1)).min(knob("DOWNRUN", 8));
+        let mut split = Split { warps: networks, ..lowering.tuning.split(&shapes, 1, 1, 1) };
+        split.registers += 16;
         let mut sum = one_token("experts_down", "window/experts_down", split)
             .shape("Down", down)
             .optional_matrix("DenseDown", "DENSE_DOWN", dense_down, "Down")
-            .constant("PARTS", parts)
-            .read("CHOSEN", routed.chosen)
+            .read("SLOTS", routed.chosen)
             .read("EXPERT_WEIGHTS", self.weights)
             .read("HIDDEN", self.hidden)
             .read("DENSE_HIDDEN", self.gated.map(|gated| gated.output))
             .read("DENSE_GATE", self.dense_gate.map(|product| product.output))
             .updates(op.update)
-            .shared("SUMS_AT", 64 * split.warps)
+            .constant("RUN", run)
+            .shared("STAGED_AT", run * shapes.iter().copied().map(staged_tile_bytes).sum::<u32>())
+            .shared("SUMS_AT", run.max(1) * 64 * split.warps)
             .shared("WEIGHTS_AT", 4 * split.warps)
             .flops(self.gate_up_flops() / 2)
-            .call([tiles(down), lowering.pass.capacity, 1])?;
-        // The launch before has fetched the experts, so this one may prefetch like a dense one.
+            .call([tiles(down).div_ceil(run.max(1)), lowering.pass.capacity, 1])?;
         sum.traffic = Extent::per_token(used * matrix_bytes(down) as u32);
-        Ok(vec![route, gate_up, sum])
+        Ok([route]
+            .into_iter()
+            .chain(routes_apart.then(|| self.route(lowering)).transpose()?)
+            .chain([gate_up, sum])
+            .collect())
     }
 
     fn chunk(&self, lowering: &mut Lowering) -> Calls {
@@ -160,11 +182,7 @@ impl Experts<'_> {
 
         let small: Vec<_> = [self.router].into_iter().chain(self.dense_gate).collect();
         let mut calls = products::project(lowering, op.input, &small, 1.0, 1)?;
-        calls.push(self.choosing(self.sizes(lowering.kernel("route", "chunk/route", 128))).launch(
-            lowering.blocks(1, 4),
-            1,
-            1,
-        )?);
+        calls.push(self.route(lowering)?);
         calls.push(
             self.sizes(lowering.kernel("group", "chunk/group", 1024))
                 .constant("TOKENS", up_panel.tokens)

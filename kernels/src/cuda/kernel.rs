@@ -26,7 +26,6 @@ pub struct Kernel<'a> {
     codebooks: Vec<(WeightType, u32)>,
     shared_bytes: u32,
     accesses: Vec<Access>,
-    cold: Vec<Access>,
     streamed_bytes: Option<Extent>,
     scalars: [u32; 4],
     flops_per_token: u64,
@@ -63,7 +62,6 @@ impl<'a> Kernel<'a> {
             codebooks: Vec::new(),
             shared_bytes: 0,
             accesses: vec![Access { buffer: lowering.pass.control, mode: Mode::Read, offset: 0, extent }],
-            cold: Vec::new(),
             streamed_bytes: None,
             scalars: [0; 4],
             flops_per_token: 0,
@@ -115,7 +113,7 @@ impl<'a> Kernel<'a> {
     /// Sets aside shared memory, and names its offset.
     pub fn shared(mut self, name: &str, bytes: u32) -> Self {
         let offset = self.shared_bytes;
-        self.shared_bytes = (offset + bytes).next_multiple_of(16);
+        self.shared_bytes = (offset + bytes).next_multiple_of(128);
         self.constant(name, offset)
     }
 
@@ -131,23 +129,9 @@ impl<'a> Kernel<'a> {
         self.argument(name, buffer.into(), Mode::Update)
     }
 
-    /// Reads a weight whole.
-    pub fn weight(self, name: &str, buffer: impl Into<Option<BufferId>>) -> Self {
-        match buffer.into() {
-            Some(buffer) => self.read(name, buffer).cold(),
-            None => self.read(name, None),
-        }
-    }
-
-    /// Marks the last argument as worth fetching ahead.
-    pub fn cold(mut self) -> Self {
-        self.cold.extend(self.accesses.last().map(|last| Access { mode: Mode::Read, ..*last }));
-        self
-    }
-
     /// Multiplies by a matrix: defines its type, and its argument under the type's name in capitals.
     pub fn matrix(self, name: &str, argument: &str, matrix: Matrix) -> Self {
-        self.shape(name, matrix.shape).weight(argument, matrix.buffer).flops(product_flops(matrix.shape))
+        self.shape(name, matrix.shape).read(argument, matrix.buffer).flops(product_flops(matrix.shape))
     }
 
     /// The same for a matrix that may be missing; the kernel's dead branch then compiles against `stand_in`.
@@ -202,6 +186,11 @@ impl<'a> Kernel<'a> {
         self.shared("SELECTION_AT", 4 * words)
     }
 
+    /// Room for `choose_experts` in `routing.cuh`, if the block's first `warps` warps call it.
+    pub fn routing_room(self, experts: u32, warps: u32) -> Self {
+        self.shared("ROUTING_AT", 8 * warps * (experts + 66).next_multiple_of(2))
+    }
+
     pub fn call(self, [x, y, z]: [u32; 3]) -> Result<Call, Unsupported> {
         self.launch(x, y, z)
     }
@@ -223,15 +212,16 @@ impl<'a> Kernel<'a> {
         let blocks = (REGISTER_FILE / self.registers).min(tuning.threads_per_multiprocessor) / threads;
         let source = format!(
             "#define MMA_DEPTH {}\n#define HAS_ASYNC_COPY {}\n#define HAS_DEPENDENT_LAUNCH {}\n\
+             #define WEIGHTS_PASS_ONCE {}\n\
              #include \"prelude.cuh\"\n#define ENTRY KERNEL({name}, THREADS, {})\n\
-             constexpr bool CHECKED = {};\nconstexpr u32 THREADS = {threads}, OWN_ARGUMENTS = {};\n\
+             constexpr bool CHECKED = {};\nconstexpr u32 THREADS = {threads};\n\
              {definitions}#include \"{file}.cuh\"\n",
             tuning.mma_depth,
             u32::from(tuning.async_copy),
             u32::from(tuning.dependent_launch),
+            u32::from(!pass.chunk),
             if self.registers == 255 || pass.checked { 1 } else { blocks.clamp(1, 16) },
             pass.checked,
-            self.accesses.len(),
         );
         Ok(Call {
             kernel: KernelSource {
@@ -246,9 +236,7 @@ impl<'a> Kernel<'a> {
             early: tuning.dependent_launch && !pass.chunk,
             traffic: self.streamed_bytes.unwrap_or_else(|| traffic(&self.accesses)),
             flops_per_token: self.flops_per_token,
-            saturates_memory: self.streamed_bytes.is_some(),
             accesses: self.accesses,
-            cold: self.cold,
         })
     }
 

@@ -35,10 +35,10 @@ fn window(lowering: &mut Lowering, op: &Mix) -> Calls {
             .shared("SUMS_AT", 64 * split.warps * tokens)
     };
 
-    let mut split = Split { warps: steps.div_ceil(slices), ..lowering.tuning.split(&down_shapes, 1, 1) };
+    let mut split = Split { warps: steps.div_ceil(slices), ..lowering.tuning.split(&down_shapes, 1, 1, 1) };
     split.registers += 4 * (tokens - 1);
     let down = kernel("mix_down", "window/mix_down", split)
-        .weight("GAIN", op.gain)
+        .read("GAIN", op.gain)
         .matrix("Down", "DOWN", op.down)
         .optional_matrix("Inject", "INJECT", inject, "Down")
         .write("PARTIAL", partial)
@@ -48,7 +48,7 @@ fn window(lowering: &mut Lowering, op: &Mix) -> Calls {
         .call([down_tiles, streams * slices, 1])?;
 
     let parts = rank.div_ceil(128).min(16 / streams).max(tokens.div_ceil(2 * streams));
-    let mut split = Split { warps: streams * parts, ..lowering.tuning.split(&[op.up.shape], 1, 1) };
+    let mut split = Split { warps: streams * parts, ..lowering.tuning.split(&[op.up.shape], 1, 1, 1) };
     split.registers += 8;
     let up = kernel("mix_up", "window/mix_up", split)
         .read("GAIN", op.gain)
@@ -87,7 +87,7 @@ fn chunk(lowering: &mut Lowering, op: &Mix) -> Calls {
         .write("STREAM_WEIGHTS", op.inject.map(|product| product.output))
         .launch(blocks, lowering.blocks(1, panel.tokens), 1)?;
 
-    let parts = (knob("MUW", 4) / streams).max(1);
+    let parts = (knob("MUW", 8) / streams).max(1);
     let panel = if knob("MUT", 64) == 64 {
         lowering.tuning.small_panel(&[op.up.shape], streams * parts)
     } else {

@@ -6,14 +6,12 @@ mod feed_forward;
 mod kernel;
 mod lowering;
 mod mix;
-mod prefetch;
 mod products;
 mod rows;
 mod shortlist;
 mod sources;
 mod tuning;
 
-pub use prefetch::add_prefetches;
 pub use sources::HEADERS;
 
 use lowering::Lowering;
@@ -53,10 +51,6 @@ pub struct Call {
     pub traffic: Extent,
     pub flops_per_token: u64,
     pub accesses: Vec<Access>,
-    /// What the launch reads whole and cannot expect to find in the L2 cache.
-    cold: Vec<Access>,
-    /// It streams data that no earlier launch can foresee, so it has no bandwidth to spare for later ones.
-    saturates_memory: bool,
 }
 
 /// A shape that no kernel handles; the text names it and the limit.

@@ -57,7 +57,7 @@ pub fn norm(
     row_kernel(lowering, "rms_norm", "rows/norm", input)?
         .float("EPSILON", epsilon)
         .read("RESIDUAL", input.buffer)
-        .weight("GAIN", gain)
+        .read("GAIN", gain)
         .write("OUTPUT", output)
         .launch(lowering.blocks(input.streams, 1), 1, 1)
 }
@@ -93,9 +93,9 @@ pub fn ngram_add(lowering: &mut Lowering, op: &NgramAdd) -> Calls {
         .update("RESIDUAL", op.residual.buffer)
         .read("KEYS", op.keys)
         .read("VALUE", op.value)
-        .weight("KEY_GAIN", op.key_gain)
-        .weight("QUERY_GAIN", op.query_gain)
-        .weight("CONVOLUTION_GAIN", op.convolution_gain)
+        .read("KEY_GAIN", op.key_gain)
+        .read("QUERY_GAIN", op.query_gain)
+        .read("CONVOLUTION_GAIN", op.convolution_gain)
         .write("NORMALISED", normalised)
         .launch(lowering.blocks(op.residual.streams, 1), 1, 1)?;
     let convolve = lowering
@@ -107,7 +107,7 @@ pub fn ngram_add(lowering: &mut Lowering, op: &NgramAdd) -> Calls {
         .update("RESIDUAL", op.residual.buffer)
         .read("NORMALISED", normalised)
         .read("RECENT", op.recent)
-        .weight("CONVOLUTION", op.convolution)
+        .read("CONVOLUTION", op.convolution)
         .launch(channels.div_ceil(THREADS), lowering.blocks(1, 1), 1)?;
     Ok(vec![gate, convolve, keep(lowering, normalised, op.recent, channels, op.recent_length())?])
 }
@@ -130,8 +130,8 @@ pub fn draft_input(lowering: &mut Lowering, op: &DraftInput) -> Calls {
     let join = with_table(row_kernel(lowering, "draft_input", "rows/draft_input", op.output)?, op.history, op.table)
         .float("EPSILON", op.epsilon)
         .constant("RECENT_LENGTH", HIDDEN_RING_LENGTH)
-        .weight("EMBEDDING_GAIN", op.embedding_gain)
-        .weight("HIDDEN_GAIN", op.hidden_gain)
+        .read("EMBEDDING_GAIN", op.embedding_gain)
+        .read("HIDDEN_GAIN", op.hidden_gain)
         .read("RECENT", op.recent)
         .read("HIDDEN", op.hidden)
         .write("JOINED", joined)

@@ -54,6 +54,8 @@ pub const HEADERS: &[(&str, &str)] = embed![
     "window/mix_up.cuh",
     "window/project.cuh",
     "window/project_add.cuh",
+    "window/slots.cuh",
     "window/strip.cuh",
     "window/update.cuh",
+    "window/weights.cuh",
 ];

@@ -13,9 +13,6 @@ pub struct Tuning {
     pub multiprocessors: u32,
     pub threads_per_multiprocessor: u32,
     shared_bytes: u32,
-    /// Bytes that one launch of a window fetches into L2 for later ones, and how far ahead of use they may be.
-    pub prefetch_quota: u64,
-    pub prefetch_reach: u64,
 }
 
 /// A window's product: how many warps divide a tile's columns, and what each may hold.
@@ -48,13 +45,11 @@ pub fn knob(name: &str, default: u32) -> u32 {
 
 impl Tuning {
     pub fn of(device: &Device) -> Self {
-        // Prefetching pays only where L2 holds a few launches' weights beside what is in use.
-        let (mma_depth, threads_per_multiprocessor, prefetch_reach) = match device.arch {
-            ..75 => (0, 2048, 0),
-            75..80 => (8, 1024, 0),
-            80 | 90..120 => (16, 2048, u64::from(knob("REACH", 24)) << 20),
-            81..=88 => (16, 1536, 0),
-            _ => (16, 1536, 12 << 20),
+        let (mma_depth, threads_per_multiprocessor) = match device.arch {
+            ..75 => (0, 2048),
+            75..80 => (8, 1024),
+            80 | 90..120 => (16, 2048),
+            _ => (16, 1536),
         };
         Self {
             mma_depth,
@@ -63,20 +58,38 @@ impl Tuning {
             multiprocessors: device.multiprocessors,
             threads_per_multiprocessor,
             shared_bytes: device.shared_bytes_per_block,
-            prefetch_quota: prefetch_reach.min(u64::from(knob("QUOTA", 10)) << 20),
-            prefetch_reach,
         }
     }
 
-    /// For `blocks` blocks whose warps each hold `strips` of the `shapes` at once: enough warps to fill the GPU.
-    pub fn split(&self, shapes: &[Shape], strips: u32, blocks: u32) -> Split {
-        let widest = shapes.iter().map(|shape| slot_registers(shape.format)).max().unwrap_or(0);
-        let weight_registers = knob("WREGS", 28) / strips;
-        let registers = (strips * widest.max(weight_registers) + knob("OREGS", 36)).next_multiple_of(8);
+    /// For a launch of `tiles` tiles in all, whose warps each hold `held` of the `shapes` in registers at once.
+    pub fn split(&self, shapes: &[Shape], held: u32, tiles: u32, tokens: u32) -> Split {
         let steps = shapes.iter().map(|shape| shape.columns.div_ceil(128)).max().unwrap_or(1);
-        let most = (REGISTER_FILE / registers / 128 * 4).min(knob("MAXW", 20));
-        let wanted = (self.multiprocessors * knob("FILL", 32) / blocks).max(steps.div_ceil(8)).max(4).min(most);
-        Split { warps: steps.div_ceil(steps.div_ceil(wanted)), registers, weight_registers }
+        let widest = shapes.iter().map(|shape| slot_registers(shape.format)).max().unwrap_or(0);
+        let most = if widest > 32 {
+            8
+        } else if tiles <= self.multiprocessors {
+            20
+        } else if steps > 20 {
+            16
+        } else {
+            knob("MANYW", 10)
+        };
+        let own_steps = steps.div_ceil(most);
+        let weight_registers = 32 / held.max(1);
+        let activations = 16 * (own_steps * tokens).div_ceil(8);
+        let registers = (held * widest.max(weight_registers)).max(widest).max(knob("MINR", 32)) + activations + 16;
+        Split { warps: steps.div_ceil(own_steps), registers: registers.next_multiple_of(8), weight_registers }
+    }
+
+    /// How many tiles of each of `shapes` a block stages in shared memory, or 0 if it had better hold one in registers.
+    /// The launch has `units` such sets of one tile each; it is best if they all run at once.
+    pub fn run(&self, shapes: &[Shape], units: u32) -> u32 {
+        let bytes: u32 = shapes.iter().map(|shape| staged_tile_bytes(*shape)).sum();
+        if !self.async_copy || bytes > self.shared_bytes / 3 {
+            return 0;
+        }
+        let wanted = units.div_ceil(knob("BPS", 4) * self.multiprocessors);
+        wanted.min(self.shared_bytes * 10 / knob("SDIV", 46) / bytes).clamp(1, 8)
     }
 
     /// Many tokens for each decoded weight, with the multiprocessor to itself.
@@ -122,6 +135,10 @@ impl Tuning {
         let stages = ((self.shared_bytes / blocks).saturating_sub(tables) / (256 * tokens)).clamp(2, knob("STAGES", 3));
         Panel { warps, tokens, stages, registers }
     }
+}
+
+pub fn staged_tile_bytes(shape: Shape) -> u32 {
+    (Layout::of(shape.format).planes(shape.columns).tile_bytes as u32).next_multiple_of(128)
 }
 
 /// What one lane's share of 128 columns of one tile takes.
