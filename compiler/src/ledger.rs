@@ -5,7 +5,7 @@ use crate::units::size;
 use serde::Serialize;
 use std::collections::{BTreeMap, BTreeSet};
 use strata_plan::op::{FeedForward, Op};
-use strata_plan::{Place, Plan, Role};
+use strata_plan::{BufferId, Place, Plan, Role};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -143,14 +143,16 @@ impl Ledger {
         // Scratch buffers share bytes, so an arena's scratch is whatever its other buffers leave.
         let mut left: Vec<u64> = plan.arenas.iter().map(|arena| arena.bytes).collect();
         let mut stored = BTreeSet::new();
-        for (buffer, purpose) in plan.buffers.iter().zip(purposes(plan)) {
+        let offloaded: BTreeSet<_> = plan.offloaded_experts().collect();
+        for ((id, buffer), purpose) in (0..).map(BufferId).zip(&plan.buffers).zip(purposes(plan)) {
             if let Role::Weight(contents) = &buffer.role
                 && stored.insert((contents.file, contents.offset))
             {
                 ledger.disk.add(purpose, buffer.bytes);
             }
-            if !matches!(purpose, Purpose::Scratch | Purpose::NgramTable) {
-                let arena = buffer.arena as usize;
+            let arena = buffer.arena as usize;
+            let on_disk = matches!(plan.arenas[arena].place, Place::Mapped { .. }) && offloaded.contains(&id);
+            if !on_disk && !matches!(purpose, Purpose::Scratch | Purpose::NgramTable) {
                 ledger.add(plan.arenas[arena].place, purpose, buffer.bytes);
                 left[arena] = left[arena].saturating_sub(buffer.bytes);
             }

@@ -3,7 +3,7 @@
 #include "primitives.cuh"
 
 constexpr u32 MAX_WINDOW = 8, SHORTLIST_LENGTH = 64, MAX_ARGUMENTS = 24;
-constexpr u32 FAULT_INDEX = 1, FAULT_BOUNDS = 2, FAULT_READ_ONLY = 3;
+constexpr u32 FAULT_INDEX = 1, FAULT_BOUNDS = 2, FAULT_READ_ONLY = 3, FAULT_HOST_LATE = 4;
 
 struct alignas(16) Control {
     u32 position, tokens, first_row, row_stride;

@@ -50,6 +50,27 @@ class Memory {
 
     DEVICE u32 scalar(u32 index) const { return parameters.scalars[index]; }
 
+    DEVICE u64 fixed_bytes(u32 argument) const { return parameters.bounds[argument].fixed; }
+
+    DEVICE void signal_host(u32 argument, u64 offset) {
+        if (allows(argument, offset, 4, true)) set_flag((u32*)(parameters.addresses[argument] + offset));
+    }
+
+    // The word, once the host has made it other than 0. Gives 0 if the host is late, or if the run has already failed.
+    DEVICE u32 await_host(u32 argument, u64 offset) {
+        // A quarter of what a display's watchdog allows.
+        constexpr u64 LIMIT_MILLISECONDS = 500;
+        if (!allows(argument, offset, 4, false)) return 0;
+        for (u64 start = 0;;) {
+            if (const u32 word = load_flag((const u32*)(parameters.addresses[argument] + offset))) return word;
+            const u64 now = waiting_nanoseconds();
+            // The clock may be set back.
+            if (start == 0 || now < start) start = now;
+            if (now - start > 1000000 && *(const volatile u32*)&parameters.fault->kind) return 0;
+            if (now - start > LIMIT_MILLISECONDS * 1000000) return report(FAULT_HOST_LATE, argument, offset, LIMIT_MILLISECONDS), 0;
+        }
+    }
+
     // For every index that comes from data, in every build. The caller skips the access if this is false.
     DEVICE bool guard(u32 argument, u64 index, u64 limit) {
         if (index >= limit) report(FAULT_INDEX, argument, index, limit);

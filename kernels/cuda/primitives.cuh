@@ -63,6 +63,21 @@ DEVICE u32 shared_atomic_add(u32* address, u32 value) { return atomicAdd(address
 // Returns what was there. Only ever reached on a fault, so it may be slow; the address is host memory.
 DEVICE u32 atomic_exchange_if_zero(u32* address, u32 value) { return atomicCAS(address, 0, value); }
 
+// A flag in pinned memory. Whoever sees it set also sees what was written before, by the host or by the setter's block
+// ahead of a barrier.
+DEVICE u32 load_flag(const u32* address) {
+    u32 value;
+    asm volatile("ld.acquire.sys.global.u32 %0, [%1];" : "=r"(value) : "l"(address) : "memory");
+    return value;
+}
+DEVICE void set_flag(u32* address) { asm volatile("st.release.sys.global.u32 [%0], 1;" ::"l"(address) : "memory"); }
+// The clock of a loop that waits for the host. Such a loop comes before all that its kernel cannot do twice.
+DEVICE u64 waiting_nanoseconds() {
+    u64 now;
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+    return now;
+}
+
 DEVICE u32 count_ones(u32 value) { return __popc(value); }
 DEVICE u32 leading_zeros(u32 value) { return __clz(value); }
 // Byte i of the result is byte `selector >> 4 i & 7` of `high:low`, or that byte's sign if the nibble's top bit is set.

@@ -23,6 +23,10 @@ pub const MAX_USED_EXPERTS: u32 = 31;
 /// The most experts in a layer, and so the most slots.
 pub const MAX_EXPERTS: u32 = Mailbox::ORDER_SLOT + 1;
 
+/// Pinned memory that the runtime takes for each GPU some of whose experts are not pinned, to relay them through.
+/// It is part of the host's overhead.
+pub const EXPERT_RELAY_BYTES: u64 = 32 << 20;
+
 /// Pinned memory through which a GPU asks the host about a window's picks, one layer at a time. Offsets are in bytes.
 ///
 /// The GPU clears the orders and `DONE`, writes the request and sets `DOORBELL`. The host clears `DOORBELL` and gives an

@@ -141,6 +141,28 @@ pub struct Machine {
     /// Skip the known-answer tests and the rehearsal that a GPU plan starts with
     #[arg(long)]
     pub skip_checks: bool,
+
+    #[command(flatten, next_help_heading = "Experts that do not fit the GPU")]
+    pub experts: Experts,
+}
+
+#[derive(Debug, Args)]
+pub struct Experts {
+    /// Fill the GPU's slots from this routing profile
+    #[arg(long, value_name = "FILE")]
+    pub routing: Option<PathBuf>,
+
+    /// Write a routing profile, every minute and at the end; it includes the one that --routing gives
+    #[arg(long, value_name = "FILE")]
+    pub save_routing: Option<PathBuf>,
+
+    /// The share of misses, 0 to 1, that the GPU pulls; the CPU computes the rest [default: the fastest, as measured]
+    #[arg(long, value_name = "SHARE", value_parser = share)]
+    pub link_share: Option<f64>,
+}
+
+fn share(text: &str) -> Result<f64, &'static str> {
+    text.parse().ok().filter(|share| (0.0..=1.0).contains(share)).ok_or("expected a number from 0 to 1")
 }
 
 fn instruction_sets() -> impl TypedValueParser<Value = InstructionSet> {
@@ -185,6 +207,7 @@ mod tests {
             "p.sp --bench --window 9",
             "p.sp --deadline nan",
             "p.sp --threads 0",
+            "p.sp --link-share 1.5",
         ] {
             assert!(!parses(bad), "{bad}");
         }

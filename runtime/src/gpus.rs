@@ -14,6 +14,8 @@ const GRAPH_CARVEOUT_PERCENT: u32 = 100;
 /// A wait spins for this long, which covers any decode step, and then naps between looks.
 const SPIN: Duration = Duration::from_millis(50);
 const NAP: Duration = Duration::from_micros(100);
+/// While the host waits for a flag from a kernel, it asks the driver about the stream this often.
+const QUERY_INTERVAL: Duration = Duration::from_micros(100);
 
 /// A stream, with all that is needed to use it from any thread.
 #[derive(Clone)]
@@ -41,17 +43,37 @@ impl Lane {
         let (driver, start) = (self.enter()?, Instant::now());
         while !driver.is_idle(self.stream)? {
             match start.elapsed() {
-                waited if waited > self.deadline => {
-                    return Err(Error::Fault(format!(
-                        "the GPU was still busy at the deadline of {} s (--deadline)",
-                        self.deadline.as_secs_f64()
-                    )));
-                }
+                waited if waited > self.deadline => return Err(self.overdue()),
                 waited if waited > SPIN => std::thread::sleep(NAP),
                 _ => std::hint::spin_loop(),
             }
         }
         Ok(())
+    }
+
+    /// Spins until a kernel has made `condition` true. False if the stream runs dry without that.
+    pub fn runs_until(&self, condition: impl Fn() -> bool) -> Result<bool> {
+        let (start, mut next_query) = (Instant::now(), QUERY_INTERVAL);
+        while !condition() {
+            let waited = start.elapsed();
+            if waited > self.deadline {
+                return Err(self.overdue());
+            }
+            // Asking also brings errors to light, and on Windows it is what submits the work.
+            if waited > next_query {
+                if self.enter()?.is_idle(self.stream)? {
+                    return Ok(condition());
+                }
+                next_query = waited + QUERY_INTERVAL;
+            }
+            std::hint::spin_loop();
+        }
+        Ok(true)
+    }
+
+    fn overdue(&self) -> Error {
+        let seconds = self.deadline.as_secs_f64();
+        Error::Fault(format!("the GPU was still busy at the deadline of {seconds} s (--deadline)"))
     }
 }
 

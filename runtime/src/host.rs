@@ -1,11 +1,11 @@
 //! Runs operations on the CPU.
 
 use crate::error::{Error, Result};
-use crate::memory::Memory;
-use strata_kernels::cpu::{self, Cpu, InstructionSet};
+use crate::memory::{Memory, Region};
+use strata_kernels::cpu::{self, Cpu, ExpertJob, InstructionSet};
 use strata_plan::abi::Control;
-use strata_plan::op::Op;
-use strata_plan::{Access, Action, Plan, Precision, Program, ProgramKind};
+use strata_plan::op::{Op, Routed};
+use strata_plan::{Access, Action, ExpertStep, Plan, Precision, Program, ProgramKind};
 
 #[derive(Clone, Copy, Debug)]
 pub struct CpuOptions {
@@ -26,13 +26,36 @@ impl Processor {
 
     pub fn for_host_steps(plan: &Plan, options: CpuOptions) -> Result<Self> {
         let workspaces = plan.programs.iter().flat_map(|program| {
+            let on_cpu = |action: &Action| matches!(action, Action::Host | Action::Experts(ExpertStep::Serve));
             let operations =
-                program.steps.iter().filter(|step| step.action == Action::Host).filter_map(|step| step.operation);
+                program.steps.iter().filter(move |step| on_cpu(&step.action)).filter_map(|step| step.operation);
             operations.map(|index| {
                 cpu::workspace_bytes(&program.operations[index as usize].op, program.capacity, plan.model.context)
             })
         });
         Self::new(options, plan.target.precision, workspaces.max().unwrap_or(0))
+    }
+
+    /// Gives each worker a physical core, as far as they go. The caller stays free, since its threads would inherit that.
+    pub fn pin_workers(&mut self) {
+        let cores = strata_system::physical_cores();
+        // A refusal costs only speed.
+        self.cpu.on_each_worker(|worker| _ = cores.get(worker).map(|&core| strata_system::pin_thread(core)));
+    }
+
+    /// As [`Cpu::run_experts`], where `experts` is a weight on the host.
+    pub fn run_experts(
+        &mut self,
+        routed: &Routed,
+        experts: Region,
+        jobs: &[ExpertJob],
+        inputs: &[u16],
+        sums: &mut [f32],
+    ) -> Result<()> {
+        let address = experts.host_address().expect("the verifier keeps offloaded experts on the host");
+        // SAFETY: the region is a live weight, which nothing writes.
+        let blobs = unsafe { std::slice::from_raw_parts(address as *const u8, experts.bytes as usize) };
+        self.cpu.run_experts(routed, blobs, jobs, inputs, sums).map_err(|fault| Error::Fault(fault.to_string()))
     }
 
     pub fn run_step(

@@ -18,6 +18,7 @@ mod score;
 mod session;
 mod start;
 mod stream;
+mod tiers;
 mod weights;
 
 pub use session::Session;
@@ -53,26 +54,32 @@ fn run(cli: &Cli, open_driver: OpenDriver, started: Instant) -> Result<()> {
     let start = Start { plan: plan.clone(), path, options: &cli.machine, open_driver, started };
     let (scoring, measuring) = (&cli.scoring, &cli.measuring);
     if let Some((tokens, logits)) = scoring.score.as_ref().zip(scoring.logits.as_ref()) {
-        score::Job::new(&plan, tokens, logits, scoring.step, scoring.every)?.run(&mut start.session()?)
+        let job = score::Job::new(&plan, tokens, logits, scoring.step, scoring.every)?;
+        let mut session = start.session()?;
+        job.run(&mut session)?;
+        session.close()
     } else if measuring.self_test {
         check::self_test(&mut start.executor()?, start.cpu(), measuring.tokens, &measuring.depths)
     } else if measuring.bench {
         let options = bench::Options::new(&plan, measuring)?;
         let (mut session, dialect) = start.session_and_dialect(&cli.generation)?;
         if measuring.profile {
-            bench::profile(&mut session, &options)
+            bench::profile(&mut session, &options)?;
         } else {
-            bench::bench(&mut session, &options, &dialect, started)
+            bench::bench(&mut session, &options, &dialect, started)?;
         }
+        session.close()
     } else {
         let listener = cli.serve.then(|| cli.server.bind()).transpose()?;
         let (mut session, dialect) = start.session_and_dialect(&cli.generation)?;
         let mut engine = Engine::new(&mut session, dialect);
-        Ok(match (listener, &cli.prompt) {
+        match (listener, &cli.prompt) {
             (Some(listener), _) => strata_server::serve(&mut engine, listener, &plan.model.name),
             (None, Some(prompt)) => terminal::answer(&mut engine, prompt),
             (None, None) => terminal::chat(&mut engine),
-        }?)
+        }?;
+        drop(engine);
+        session.close()
     }
 }
 

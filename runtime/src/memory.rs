@@ -9,6 +9,11 @@ use bytemuck::Pod;
 use strata_plan::{Arena, BufferId, Place, Plan, Role};
 use strata_system::Pages;
 
+/// From this size on, a pinned arena is ordinary memory that is pinned once all cores have touched it. The driver would
+/// touch it on one, which takes ten seconds for a model's experts.
+const LARGE_PINNED_BYTES: u64 = 2 << 20;
+const PAGE_BYTES: usize = 4096;
+
 #[derive(Clone, Copy, Debug)]
 enum Base {
     Host { address: usize, writable: bool },
@@ -94,7 +99,7 @@ impl Memory {
                     "cannot allocate {bytes} for the arena `{name}`: {cause}; free memory, or {advice}"
                 ))
             })?;
-            if matches!(arena.place, Place::Pinned | Place::Gpu { .. }) {
+            if region.device().is_some() || (arena.place == Place::Pinned && arena.bytes < LARGE_PINNED_BYTES) {
                 memory.zero([region])?;
             }
             arenas.push(region);
@@ -110,6 +115,14 @@ impl Memory {
             (Place::Mapped { file }, _) => return Ok(Region::of(&*self.files[file as usize].mapping, false)),
             (Place::Gpu { device }, _) => {
                 Base::Gpu { device, address: self.lanes[device as usize].enter()?.allocate(bytes)? }
+            }
+            (Place::Pinned, Some(lane)) if bytes >= LARGE_PINNED_BYTES => {
+                let mut pages = Pages::zeroed(bytes as usize)?;
+                touch(&mut pages);
+                // SAFETY: the pages last as long as the arenas that the GPUs work on.
+                let pinned = unsafe { lane.enter()?.pin(pages.as_mut_ptr() as usize, bytes) }?;
+                self._pages.push(pages);
+                Base::Pinned { host: pinned.host, device: pinned.device }
             }
             (Place::Pinned, Some(lane)) => {
                 let pinned = lane.enter()?.allocate_pinned(bytes)?;
@@ -194,4 +207,15 @@ impl Memory {
     fn finish(&self) -> Result<()> {
         self.lanes.iter().try_for_each(Lane::finish)
     }
+}
+
+/// Makes the OS provide every page, on all cores.
+fn touch(pages: &mut [u8]) {
+    let share =
+        pages.len().div_ceil(strata_system::physical_cores().len()).next_multiple_of(LARGE_PINNED_BYTES as usize);
+    std::thread::scope(|scope| {
+        for part in pages.chunks_mut(share) {
+            scope.spawn(|| part.iter_mut().step_by(PAGE_BYTES).for_each(|byte| *byte = std::hint::black_box(0)));
+        }
+    });
 }

@@ -18,6 +18,8 @@ use strata_plan::{ProgramKind, Role};
 
 /// On a GPU, a chunk of a few tokens takes about as long as this many windows.
 const WINDOWS_PER_CHUNK: usize = 2;
+/// The same when experts are on the host: a chunk moves all its misses over the link, and then the slots it borrowed.
+const WINDOWS_PER_STREAMED_CHUNK: usize = 12;
 
 pub struct Session {
     pub executor: Executor,
@@ -47,6 +49,11 @@ impl Session {
             conversation_bytes: plan.buffers[plan.ports.conversations.index()].bytes,
         };
         Self { executor, capacities, position: 0, window_start: 0 }
+    }
+
+    /// Writes what the options ask for at the end.
+    pub fn close(mut self) -> Result<()> {
+        self.executor.tiers.save_routing()
     }
 
     /// Reads the tokens with the chunk program however few they are, so that [`Self::head`] may follow.
@@ -129,7 +136,8 @@ impl Model for Session {
     fn feed(&mut self, tokens: &[u32]) -> Result<(), Fault> {
         let (chunk, window) = (self.capacities.chunk as usize, self.capacities.window as usize);
         // A window also computes logits, which on a CPU is never worth it.
-        let most_by_windows = if self.executor.gpus.cards.is_empty() { 0 } else { WINDOWS_PER_CHUNK * window };
+        let windows = if self.executor.tiers.is_empty() { WINDOWS_PER_CHUNK } else { WINDOWS_PER_STREAMED_CHUNK };
+        let most_by_windows = if self.executor.gpus.cards.is_empty() { 0 } else { windows * window };
         for piece in tokens.chunks(chunk.max(1)) {
             if piece.len() > most_by_windows {
                 self.chunk(piece)?;
@@ -198,6 +206,8 @@ impl Model for Session {
             planned_bytes: plan.device_bytes(device),
             used_bytes: self.used_vram(device),
         });
-        Gauges { memory: devices.chain([host]).collect(), expert_hits: None }
+        let tiers = &self.executor.tiers;
+        let expert_hits = (!tiers.is_empty()).then(|| (tiers.tally.hits, tiers.tally.picks()));
+        Gauges { memory: devices.chain([host]).collect(), expert_hits }
     }
 }

@@ -7,6 +7,7 @@ use crate::gpus::Gpus;
 use crate::host::{CpuOptions, Processor};
 use crate::memory::Memory;
 use crate::session::Session;
+use crate::tiers::{Machine, Routing, Tiers};
 use crate::{check, cli, files, log, machine, weights};
 use std::path::Path;
 use std::sync::Arc;
@@ -52,12 +53,17 @@ impl Start<'_> {
 
     pub fn session(&self) -> Result<Session> {
         let mut laps = Laps { last: self.started, parts: Vec::new() };
+        let routing = self.routing()?;
         let mut executor = self.load(&mut laps)?;
         if !executor.gpus.cards.is_empty() && !self.options.skip_checks {
             check::known_answers(&mut executor, self.cpu())?;
             laps.end("known answers");
             check::rehearse(&mut executor)?;
             laps.end("rehearsal");
+        }
+        if !executor.tiers.is_empty() {
+            executor.tiers.open(&executor.memory, routing.as_ref(), self.options.experts.save_routing.clone())?;
+            laps.end("slots");
         }
         let place = match executor.gpus.cards.as_slice() {
             [] => format!("the CPU ({} threads, {})", self.cpu().threads, self.cpu().instructions),
@@ -90,6 +96,15 @@ impl Start<'_> {
         Ok((session?, Arc::new(dialect)))
     }
 
+    fn routing(&self) -> Result<Option<Routing>> {
+        let options = &self.options.experts;
+        if options.save_routing.is_some() && self.plan.offloaded_experts().next().is_none() {
+            let cause = "--save-routing needs a plan with expert slots, and this one has none";
+            return Err(Error::Usage(format!("{cause}; leave it out, or build the plan with --expert-slots")));
+        }
+        options.routing.as_deref().map(|path| Routing::read(path, &self.plan)).transpose()
+    }
+
     fn load(&self, laps: &mut Laps) -> Result<Executor> {
         let (plan, options, cpu) = (&self.plan, self.options, self.cpu());
         let files = files::open_weights(plan, self.path)?;
@@ -97,13 +112,15 @@ impl Start<'_> {
         let gpus = Gpus::open(plan, self.open_driver, &options.devices, options.deadline)?;
         machine::check_cpu(&plan.target, strata_system::cpu_level())?;
         machine::check_ram(plan, &gpus.cards)?;
-        let processor = Processor::for_host_steps(plan, cpu)?;
+        let mut processor = Processor::for_host_steps(plan, cpu)?;
         laps.end("machine");
         let memory = Memory::allocate(plan, &gpus, files)?;
         laps.end("memory");
         weights::load(plan, &gpus, &memory, cpu.threads)?;
         laps.end("weights");
-        let executor = Executor::new(plan.clone(), gpus, memory, processor, options.step_by_step)?;
+        let machine = &mut Machine { plan, gpus: &gpus, memory: &memory, processor: &mut processor };
+        let tiers = Tiers::new(machine, &options.experts, cpu.threads)?;
+        let executor = Executor::new(plan.clone(), gpus, memory, processor, tiers, options.step_by_step)?;
         laps.end("programs");
         Ok(executor)
     }

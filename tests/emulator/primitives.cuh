@@ -39,6 +39,20 @@ DEVICE u32 atomic_exchange_if_zero(u32* address, u32 value) {
 }
 
 DEVICE u32 in_register(u32 constant) { return constant; }
+
+// The host cannot run beside an emulated kernel. So a kernel that waits for it gives up, and starts again when the host
+// next asks after its stream. Only if that keeps happening does time pass.
+static u64 fruitless_waits;
+DEVICE u32 load_flag(const u32* address) {
+    if (*address) fruitless_waits = 0;
+    return *address;
+}
+DEVICE void set_flag(u32* address) { *address = 1; }
+DEVICE u64 waiting_nanoseconds() {
+    if (++fruitless_waits < 64) emulator::fail("NOT_READY", "it waits for the host");
+    return fruitless_waits * 1000000;
+}
+
 DEVICE u32 count_ones(u32 value) { return __builtin_popcount(value); }
 DEVICE u32 leading_zeros(u32 value) { return value ? __builtin_clz(value) : 32; }
 using emulator::permute_bytes;

@@ -69,7 +69,7 @@ impl Fitter<'_> {
     fn would_fit(&self, changed: &Settings, context: u32) -> Result<bool> {
         let request = Request { model: self.request.model.clone(), settings: changed.clone() };
         let reopened = (changed.draft != self.request.settings.draft).then(|| request.open_model()).transpose()?;
-        Ok(Fitter::new(reopened.as_ref().unwrap_or(self.model), &request)?.leanest(context)?.ledger.fits())
+        Fitter::new(reopened.as_ref().unwrap_or(self.model), &request)?.fits_somehow(context)
     }
 
     /// The few smallest cards of the catalogue that may hold `bytes`.

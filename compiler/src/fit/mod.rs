@@ -1,18 +1,20 @@
 //! Chooses what the options leave open, so that the plan fits its budgets.
 
 mod advice;
+mod experts;
 mod report;
 mod search;
 
 pub use report::Report;
 
-use crate::layout::{Layout, MAX_CONTEXT, MIN_CONTEXT, Options, Placement, layout};
+use crate::layout::{Layout, MAX_CONTEXT, MIN_CONTEXT, Options, Placement, layout, place_experts};
 use crate::ledger::{Ledger, Resource};
 use crate::machine::{self, CATALOGUE};
 use crate::model::Model;
 use crate::options::{Context, Kv, Request, Settings, Split};
 use crate::units::{MIB, grouped};
 use crate::{Error, Result};
+use experts::Experts;
 use strata_plan::op::KvFormat;
 use strata_plan::{Action, BUFFER_ALIGNMENT, Plan, ProgramKind, Role, Target};
 
@@ -50,6 +52,7 @@ pub struct Fit {
     pub fits: bool,
 }
 
+#[derive(Clone)]
 pub struct Fitter<'a> {
     model: &'a Model,
     request: &'a Request,
@@ -58,6 +61,7 @@ pub struct Fitter<'a> {
     pub stack_bytes: u32,
     /// The best first; the last needs the least memory.
     choices: Vec<Choice>,
+    experts: Experts,
     snapshot_bytes: u64,
 }
 
@@ -86,11 +90,12 @@ impl<'a> Fitter<'a> {
             target,
             stack_bytes: CATALOGUE.driver.stack_bytes,
             choices: choices(formats, roomy.chunk, settings.chunk.is_none()),
+            experts: Experts::Resident,
             snapshot_bytes: recurrent.map(|buffer| buffer.bytes.next_multiple_of(BUFFER_ALIGNMENT)).sum(),
         })
     }
 
-    pub fn fit(&self) -> Result<Fit> {
+    fn fit_as_placed(&self) -> Result<Fit> {
         let max_context = self.max_context()?;
         let context = match self.request.settings.ctx {
             Some(Context::Tokens(..MIN_CONTEXT)) => {
@@ -98,7 +103,8 @@ impl<'a> Fitter<'a> {
             }
             Some(Context::Tokens(tokens)) => tokens,
             None if self.target.devices.is_empty() => max_context.clamp(MIN_CONTEXT, DEFAULT_CPU_CONTEXT),
-            Some(Context::Max) | None => max_context.max(MIN_CONTEXT),
+            None => max_context.clamp(MIN_CONTEXT, self.default_gpu_context()),
+            Some(Context::Max) => max_context.max(MIN_CONTEXT),
         };
         let fits = context <= max_context;
         let trial = if fits { self.best(context)? } else { self.leanest(context.min(self.longest_context()))? };
@@ -144,18 +150,17 @@ impl<'a> Fitter<'a> {
     }
 
     fn trial(&self, choice: Choice, context: u32, conversation_bytes: u64) -> Result<Trial> {
-        let options = Options {
-            context,
-            kv: choice.kv,
-            chunk: Some(choice.chunk),
-            conversation_bytes,
-            placement: Placement::default(),
-        };
+        let offloading = (0..self.target.devices.len() as u32).filter(|_| self.experts != Experts::Resident).collect();
+        let placement = Placement { offloading, ..Placement::default() };
+        let options = Options { context, kv: choice.kv, chunk: Some(choice.chunk), conversation_bytes, placement };
         let mut layout = layout(self.model, &self.target, &options)?;
         let graphs = layout.plan.programs.iter().filter(|program| program.kind != ProgramKind::Chunk);
         let graph_steps = graphs.flat_map(|program| &program.steps).filter(|step| step.action != Action::Host).count();
         for device in &mut layout.plan.target.devices {
             device.overhead_bytes = CATALOGUE.driver_bytes(device, self.stack_bytes, layout.sources.len(), graph_steps);
+        }
+        if let Experts::Offloaded(slots) = self.experts {
+            place_experts(&mut layout.plan, slots);
         }
         let ledger = Ledger::new(&layout.plan, self.request.settings.machine.disk);
         Ok(Trial { choice: Choice { chunk: layout.chunk, ..choice }, layout, ledger })

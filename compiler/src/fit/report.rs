@@ -1,5 +1,6 @@
 //! The outcome of a fit, for people and as JSON.
 
+use super::experts::ExpertTiers;
 use super::{Fit, Fitter};
 use crate::ledger::{Ledger, Limit};
 use crate::options::{Context, Cpu, Os, spelling};
@@ -19,6 +20,8 @@ pub struct Report {
     kv: &'static str,
     chunk: u32,
     draft: bool,
+    /// Null if the routed experts are all on the GPU.
+    expert_tiers: Option<ExpertTiers>,
     #[serde(flatten)]
     ledger: Ledger,
     /// Over all budgets.
@@ -59,6 +62,7 @@ impl Report {
             kv: if fit.trial.choice.kv == KvFormat::F16 { "f16" } else { "int8" },
             chunk: fit.trial.choice.chunk,
             draft: fitter.model.has_draft(),
+            expert_tiers: ExpertTiers::of(plan),
             ledger: ledger.clone(),
             shortfall_bytes: ledger.limits().iter().map(Limit::shortfall).sum(),
             problems,
@@ -120,9 +124,13 @@ fn notes(fitter: &Fitter, fit: &Fit) -> Vec<String> {
     };
     let mut notes = vec![match fitter.request.settings.ctx {
         _ if context == fit.max_context => format!("It fits, with the largest context that does: {most}."),
-        None => format!("It fits, with the default context for a CPU; --ctx can raise it to {most}."),
+        None if fitter.target.devices.is_empty() => {
+            format!("It fits, with the default context for a CPU; --ctx can raise it to {most}.")
+        }
+        None => format!("It fits; --ctx can go up to {most}, with fewer experts on the GPU."),
         Some(_) => format!("It fits; --ctx can go up to {most}."),
     }];
+    notes.extend(ExpertTiers::of(&fit.trial.layout.plan).iter().flat_map(ExpertTiers::notes));
     let (chosen, preferred) = (fit.trial.choice, fit.preferred);
     if chosen.kv != preferred.kv {
         notes.push("Memory is tight, so the KV cache is int8; --kv f16 with a shorter --ctx keeps it whole.".into());

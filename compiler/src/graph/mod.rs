@@ -86,6 +86,11 @@ pub(crate) enum Storage {
     /// Passed between programs and the runtime.
     Port,
     Conversations,
+    /// Copies of some of a layer's routed experts, which then live on the host.
+    Slots {
+        experts: BufferId,
+        slot_bytes: u32,
+    },
 }
 
 pub(crate) fn build(

@@ -4,10 +4,11 @@ use super::Options;
 use super::files::Origin;
 use super::liveness::{self, Lifetime};
 use super::lower::Lowered;
+use super::tiers::PINNED_ARENA;
 use crate::graph::{Graph, Storage};
 use crate::pack::{Index, piece_count};
 use strata_plan::abi::{Control, Fault, MAX_WINDOW, Shortlist};
-use strata_plan::{Access, Arena, BUFFER_ALIGNMENT, Buffer, Contents, Extent, Place, Queue, Role};
+use strata_plan::{Access, Arena, BUFFER_ALIGNMENT, Buffer, BufferId, Contents, Extent, Place, Queue, Role};
 
 #[derive(Default)]
 pub(super) struct Memory {
@@ -34,6 +35,7 @@ pub(super) fn place(graph: &Graph, lowered: &Lowered, gpu: bool, options: &Optio
     let mut memory = Memory { origins: (0..indexes.len()).map(Origin::Pack).collect(), ..Memory::default() };
 
     for ((node, &home), usage) in lowered.buffers.iter().zip(&lowered.homes).zip(&usages) {
+        let offloaded = lowered.offload.slots.contains_key(&BufferId(memory.buffers.len() as u32));
         let device = if gpu { Place::Gpu { device: home } } else { Place::Host };
         // GPUs work on different chunks at once, so no two share scratch on the host.
         let own = |name: &str| if home == 0 { name.into() } else { format!("{name} of GPU {home}") };
@@ -43,6 +45,7 @@ pub(super) fn place(graph: &Graph, lowered: &Lowered, gpu: bool, options: &Optio
                 bytes = graph.packs[pack][index].bytes();
                 let (file, offset) = (pack as u32, indexes[pack].offsets[index]);
                 let at = match gpu && !usage.by_host {
+                    true if offloaded => memory.append(PINNED_ARENA, shared, bytes),
                     true => memory.append("weights", device, bytes),
                     false => (memory.mapped(["weights", "draft weights"][pack], file, indexes[pack].bytes), offset),
                 };
@@ -58,6 +61,9 @@ pub(super) fn place(graph: &Graph, lowered: &Lowered, gpu: bool, options: &Optio
             Storage::Scratch if gpu && usage.by_host => ((memory.arena(&own("staging"), shared), 0), Role::Scratch),
             Storage::HandOff => ((memory.arena(&own("hand-off"), shared), 0), Role::Scratch),
             Storage::Scratch => ((memory.arena("scratch", device), 0), Role::Scratch),
+            &Storage::Slots { experts, slot_bytes } => {
+                ((memory.arena("scratch", device), 0), Role::Slots { experts, slot_bytes })
+            }
             Storage::Recurrent => (memory.append("state", device, bytes), Role::Recurrent),
             Storage::PerPosition => {
                 let Extent { per_span, span, .. } = usage.extent;

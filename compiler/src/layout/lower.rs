@@ -1,5 +1,6 @@
 //! Makes each program's steps: one host step per operation on the CPU, or launches on a GPU.
 
+use super::offload::{self, Offload};
 use super::{Options, split};
 use crate::graph::{Node, Routine, Storage};
 use crate::model::Model;
@@ -9,7 +10,9 @@ use std::ops::Range;
 use strata_kernels::cuda::{self, Call, KernelSource, Pass, Unsupported};
 use strata_kernels::{accesses, cpu};
 use strata_plan::op::{KvFormat, Op};
-use strata_plan::{Access, Action, BufferId, Launch, Mode, Operation, Program, ProgramKind, Queue, Step, Target};
+use strata_plan::{
+    Access, Action, BufferId, ExpertStep, Launch, Mode, Operation, Program, ProgramKind, Queue, Step, Target,
+};
 
 pub(super) struct Lowered {
     /// The graph's buffers, then those that lowering added.
@@ -25,6 +28,7 @@ pub(super) struct Lowered {
     pub device: u32,
     /// A GPU's stand-in for a buffer that belongs to a later one.
     pub twins: BTreeMap<(BufferId, u32), BufferId>,
+    pub offload: Offload,
     /// Each GPU's copy of the control record.
     controls: Vec<BufferId>,
     events: u32,
@@ -33,7 +37,7 @@ pub(super) struct Lowered {
 
 /// A step whose kernel may still change.
 #[allow(clippy::large_enum_variant)]
-enum Pending {
+pub(super) enum Pending {
     Call(Option<u32>, Call),
     Step(Step),
 }
@@ -48,6 +52,7 @@ pub(super) fn lower(model: &Model, target: &Target, options: &Options, chunk: u3
         workspace_bytes: 0,
         device: 0,
         twins: BTreeMap::new(),
+        offload: Offload::new(&options.placement),
         controls: Vec::new(),
         events: 0,
         kernels_by_source: BTreeMap::new(),
@@ -70,7 +75,8 @@ pub(super) fn lower(model: &Model, target: &Target, options: &Options, chunk: u3
                 Error::Unfit(format!("{} cannot run on the {name}: {cause}; {remedy}", model.name()))
             })?;
         }
-        for index in program.steps.iter().filter(|step| step.queue == Queue::Host).filter_map(|step| step.operation) {
+        let on_cpu = |step: &&Step| matches!(step.action, Action::Host | Action::Experts(ExpertStep::Serve));
+        for index in program.steps.iter().filter(on_cpu).filter_map(|step| step.operation) {
             let Operation { name, op, .. } = &program.operations[index as usize];
             cpu::check(op).map_err(|cause| model.file.error(format!("its {name} is not supported: {cause}")))?;
             let bytes = cpu::workspace_bytes(op, capacity, options.context);
@@ -165,6 +171,7 @@ impl Lowered {
     ) -> Result<(), Unsupported> {
         let mut pending = Vec::new();
         for (index, Operation { layer, op, .. }) in (own.start as u32..).zip(&mut operations[own]) {
+            let prefix = layer.map_or_else(String::new, |layer| format!("blk.{layer}."));
             if let Op::NgramGather(gather) = op {
                 let name = format!("{} on the host", self.buffers[gather.output.index()].name);
                 let staged = self.add(name, Storage::Scratch);
@@ -174,13 +181,15 @@ impl Lowered {
                 let accesses = vec![Access { mode: Mode::Read, ..rows }, Access { buffer: on_device, ..rows }];
                 let copy = Step { operation: Some(index), queue: self.queue(0), action: Action::Copy, accesses };
                 pending.extend([Pending::Step(step), Pending::Step(copy)]);
+            } else if let Some(experts) = self.offloaded(op) {
+                pending.extend(self.offloaded_steps(index, experts, &prefix, pass)?);
             } else {
-                let prefix = layer.map_or_else(String::new, |layer| format!("blk.{layer}."));
                 let calls = cuda::lower(op, pass, &mut |name| self.add([&prefix, name].concat(), Storage::Scratch))?;
                 pending.extend(calls.into_iter().map(|call| Pending::Call(Some(index), call)));
             }
         }
 
+        offload::add_fetches(&mut pending);
         for entry in pending {
             let follows_launch = steps.last().is_some_and(|step| matches!(step.action, Action::Launch(_)));
             steps.push(match entry {

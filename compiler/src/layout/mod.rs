@@ -4,11 +4,14 @@ mod arenas;
 mod files;
 mod liveness;
 mod lower;
+mod offload;
 mod operands;
 mod placement;
 mod split;
+mod tiers;
 
 pub use placement::Placement;
+pub use tiers::place_experts;
 
 use crate::graph::Node;
 use crate::model::Model;

@@ -8,6 +8,8 @@ use std::ops::Range;
 pub struct Placement {
     /// The first layer of each GPU after the first, ascending. The last one also has the head and the draft block.
     pub cuts: Vec<u32>,
+    /// The GPUs whose layers keep their routed experts on the host. [`super::place_experts`] then gives them slots.
+    pub offloading: Vec<u32>,
 }
 
 impl Placement {

@@ -1,6 +1,6 @@
 //! From the command line to one set of settings and the model that they are for.
 
-use super::{Context, Settings, is_none, quoted, recipe, spelling};
+use super::{Context, Settings, Slots, is_none, quoted, recipe, spelling};
 use crate::model::Model;
 use crate::staged::folder_of;
 use crate::units::exact_size;
@@ -63,6 +63,10 @@ impl Request {
             }),
             settings.kv.map(|kv| format!("--kv {}", spelling(kv))),
             settings.kv_resident.map(|tokens| format!("--kv-resident {tokens}")),
+            settings.expert_slots.map(|slots| match slots {
+                Slots::Count(count) => format!("--expert-slots {count}"),
+                Slots::All => "--expert-slots all".into(),
+            }),
             settings.chunk.map(|tokens| format!("--chunk {tokens}")),
             settings.conversations.map(|bytes| format!("--conversations {}", exact_size(bytes))),
             settings.precision.map(|precision| format!("--precision {}", spelling(precision))),

@@ -74,6 +74,9 @@ pub struct Settings {
     /// Tokens of KV cache kept on the GPU
     #[arg(long, value_name = "N", value_parser = parse_tokens, help_heading = "Plan")]
     pub kv_resident: Option<u32>,
+    /// Routed experts of each layer to keep in VRAM, or all; the host holds the rest [default: as many as fit]
+    #[arg(long, value_name = "N", value_parser = parse_slots, help_heading = "Plan")]
+    pub expert_slots: Option<Slots>,
     /// How several GPUs share the model
     #[arg(long, ignore_case = true, help_heading = "Plan")]
     pub split: Option<Split>,
@@ -114,6 +117,7 @@ impl Settings {
             ctx: self.ctx.or(other.ctx),
             kv: self.kv.or(other.kv),
             kv_resident: self.kv_resident.or(other.kv_resident),
+            expert_slots: self.expert_slots.or(other.expert_slots),
             split: self.split.or(other.split),
             chunk: self.chunk.or(other.chunk),
             conversations: self.conversations.or(other.conversations),
@@ -144,6 +148,19 @@ fn parse_context(text: &str) -> Result<Context, String> {
         return Ok(Context::Max);
     }
     parse_tokens(text).map(Context::Tokens).map_err(|error| format!("{error}; or max"))
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Slots {
+    Count(u32),
+    All,
+}
+
+fn parse_slots(text: &str) -> Result<Slots, &'static str> {
+    if text.trim().eq_ignore_ascii_case("all") {
+        return Ok(Slots::All);
+    }
+    text.trim().parse().map(Slots::Count).map_err(|_| "expected a whole number, or all")
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]

@@ -5,10 +5,10 @@ fn number(value: &Value) -> u64 {
     value.as_u64().unwrap()
 }
 
-/// A cap on an H100 that the model with these options overruns by one byte.
+/// A cap on an H100 that the model with these options overruns by one byte, and no way out for the experts.
 fn just_too_small(folder: &Folder, options: &str) -> String {
     let roomy = folder.json(&format!("fit --gpu h100 {options}"), 0);
-    format!("--gpu h100:{}", number(&roomy["devices"][0]["planned_bytes"]) - 1)
+    format!("--gpu h100:{} --expert-slots all", number(&roomy["devices"][0]["planned_bytes"]) - 1)
 }
 
 #[test]

@@ -2,6 +2,7 @@
 
 #[cfg(target_os = "linux")]
 mod driver;
+mod experts;
 mod fit;
 mod inputs;
 mod plans;

@@ -98,6 +98,11 @@ impl Cpu {
         Ok(Self { pool, arithmetic: Arithmetic { set, precision }, workspace: lines })
     }
 
+    /// Has each thread but the caller's call `action` once, with a number of its own from 1 up.
+    pub fn on_each_worker(&mut self, action: impl Fn(usize) + Sync) {
+        self.pool.on_each_worker(action);
+    }
+
     /// Runs one operation of a chunk program, or else of any other.
     pub fn run(&mut self, op: &Op, control: Control, chunk: bool, memory: &Memory) -> Result<(), Fault> {
         check(op)?;

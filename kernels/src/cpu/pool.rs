@@ -9,7 +9,7 @@ use std::cell::UnsafeCell;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicIsize, AtomicUsize};
-use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::sync::{Arc, Barrier, Condvar, Mutex, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
@@ -77,6 +77,17 @@ impl Pool {
             // SAFETY: a pass runs each index once.
             let part = unsafe { parts.part(task.index) };
             work(task, part);
+        });
+    }
+
+    pub fn on_each_worker(&mut self, action: impl Fn(usize) + Sync) {
+        // No thread leaves its task until all have one.
+        let (all_in, caller, next) = (Barrier::new(self.threads()), thread::current().id(), AtomicUsize::new(1));
+        self.pass(self.threads(), &|_| {
+            all_in.wait();
+            if thread::current().id() != caller {
+                action(next.fetch_add(1, Relaxed));
+            }
         });
     }
 

@@ -2,14 +2,16 @@
 
 use super::kernel::{Kernel, product_flops};
 use super::lowering::Lowering;
+use super::offload::Exchange;
 use super::products::{self, Gated, ROUTED_SCALE, panel_kernel};
 use super::tuning::{Panel, Split, knob, staged_tile_bytes};
 use super::{Call, Calls, Unsupported, require, require_at_most, require_multiple};
 use crate::weights::layout::{expert_bytes, matrix_bytes, tiles};
 use strata_plan::op::{FeedForward, Product, Routed};
-use strata_plan::{BufferId, Count, Extent};
+use strata_plan::{BufferId, Count, Extent, MAX_USED_EXPERTS};
 
-pub fn lower(lowering: &mut Lowering, op: &FeedForward) -> Calls {
+/// With an `exchange`, the operation's experts are a window's slots.
+pub fn lower(lowering: &mut Lowering, op: &FeedForward, exchange: Option<Exchange>) -> Calls {
     require_multiple("the residual's width", op.update.residual.width, 32)?;
     let gated = op.dense.as_ref().map(|dense| Gated {
         gate: dense.gate,
@@ -29,7 +31,7 @@ pub fn lower(lowering: &mut Lowering, op: &FeedForward) -> Calls {
         calls.extend(products::project_add(lowering, gated.output, dense.down, op.update)?);
         return Ok(calls);
     };
-    require_at_most("the number of experts used", routed.used, 31)?;
+    require_at_most("the number of experts used", routed.used, MAX_USED_EXPERTS)?;
     require_at_most("the number of experts", routed.router.shape.rows, 2048)?;
     let experts = Experts {
         op,
@@ -43,7 +45,7 @@ pub fn lower(lowering: &mut Lowering, op: &FeedForward) -> Calls {
         weights: lowering.scratch("expert weights", Extent::per_token(4 * routed.used)),
         hidden: lowering.scratch("expert hidden", Extent::per_token(2 * routed.used * routed.gate.rows)),
     };
-    if lowering.pass.chunk { experts.chunk(lowering) } else { experts.window(lowering) }
+    if lowering.pass.chunk { experts.chunk(lowering) } else { experts.window(lowering, exchange) }
 }
 
 /// A network with routed experts, and the scratch that windows and chunks both need.
@@ -90,7 +92,7 @@ impl Experts<'_> {
             .write("EXPERT_WEIGHTS", self.weights)
     }
 
-    fn window(&self, lowering: &Lowering) -> Calls {
+    fn window(&self, lowering: &Lowering, exchange: Option<Exchange>) -> Calls {
         let &Self { op, routed, .. } = self;
         let Routed { gate, up, down, used, .. } = *routed;
         let small: Vec<_> = [self.router].into_iter().chain(self.dense_gate).collect();
@@ -110,10 +112,11 @@ impl Experts<'_> {
         if knob("EUW", 0) > 0 {
             split.warps = knob("EUW", 0);
         }
-        let routes_apart = lowering.pass.capacity >= knob("APART", 2);
+        let slots = exchange.map_or(routed.chosen, |exchange| exchange.slots);
+        let routes_apart = exchange.is_some() || lowering.pass.capacity >= knob("APART", 2);
         let gate_up = one_token("experts_up", "window/experts_up", split);
         let gate_up = match routes_apart {
-            true => gate_up.read("SLOTS", routed.chosen).line(
+            true => gate_up.read("SLOTS", slots).line(
                 "constexpr u32 ROUTER_LOGITS = ABSENT, CHOSEN = ABSENT, EXPERT_WEIGHTS = ABSENT, ROUTING_AT = 0;",
             ),
             false => self.choosing(gate_up).routing_room(self.count(), 1).read("SLOTS", None),
@@ -142,7 +145,7 @@ impl Experts<'_> {
         let mut sum = one_token("experts_down", "window/experts_down", split)
             .shape("Down", down)
             .optional_matrix("DenseDown", "DENSE_DOWN", dense_down, "Down")
-            .read("SLOTS", routed.chosen)
+            .read("SLOTS", slots)
             .read("EXPERT_WEIGHTS", self.weights)
             .read("HIDDEN", self.hidden)
             .read("DENSE_HIDDEN", self.gated.map(|gated| gated.output))
@@ -155,6 +158,13 @@ impl Experts<'_> {
             .flops(self.gate_up_flops() / 2)
             .call([tiles(down).div_ceil(run.max(1)), lowering.pass.capacity, 1])?;
         sum.traffic = Extent::per_token(used * matrix_bytes(down) as u32);
+        if let Some(exchange) = exchange {
+            let warps = lowering.pass.capacity;
+            let post =
+                exchange.post(lowering, op, |k| self.choosing(self.sizes(k).routing_room(self.count(), warps)))?;
+            let (pull, collect) = (exchange.pull(lowering, routed)?, exchange.collect(lowering, op, used)?);
+            return Ok(vec![route, post, pull, gate_up, sum, collect]);
+        }
         Ok([route]
             .into_iter()
             .chain(routes_apart.then(|| self.route(lowering)).transpose()?)

@@ -6,12 +6,14 @@ mod feed_forward;
 mod kernel;
 mod lowering;
 mod mix;
+mod offload;
 mod products;
 mod rows;
 mod shortlist;
 mod sources;
 mod tuning;
 
+pub use offload::{ExpertSource, lower_offloaded};
 pub use sources::HEADERS;
 
 use lowering::Lowering;
@@ -83,7 +85,7 @@ pub fn lower(op: &Op, pass: &Pass, scratch: NewScratch) -> Result<Vec<Call>, Uns
         Op::ProjectAdd(op) => products::project_add(lowering, op.input, op.matrix, op.update),
         Op::DeltaNet(op) => delta_net::lower(lowering, op),
         Op::Attention(op) => attention::lower(lowering, op),
-        Op::FeedForward(op) => feed_forward::lower(lowering, op),
+        Op::FeedForward(op) => feed_forward::lower(lowering, op, None),
         Op::NgramGather(_) => Err(Unsupported("the n-gram table is read on the host".into())),
         Op::NgramAdd(op) => rows::ngram_add(lowering, op),
         Op::Pick(op) => rows::pick(lowering, op),

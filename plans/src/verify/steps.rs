@@ -60,7 +60,9 @@ fn check_access(scope: Scope, step: &Step, access: &Access) -> Verdict {
 
     let wide = matches!(buffer.role, Role::Weight(_) | Role::PerPosition { .. } | Role::Slots { .. });
     require!(
-        wide || length <= u32::MAX.into() || !matches!(step.action, Action::Launch(_)) || tiers::is_staging(scope, access.buffer),
+        wide || length <= u32::MAX.into()
+            || !matches!(step.action, Action::Launch(_))
+            || tiers::is_staging(scope, access.buffer),
         Wrap,
         "it addresses {length} bytes of {name} with 32 bits"
     );

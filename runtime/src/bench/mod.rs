@@ -8,6 +8,7 @@ pub use profile::profile;
 use crate::cli::Measuring;
 use crate::error::{Error, Result};
 use crate::session::Session;
+use crate::tiers::Tally;
 use crate::{say, stream};
 use serde::Serialize;
 use std::sync::Arc;
@@ -65,11 +66,29 @@ struct Line {
     decode: f64,
     start_s: f64,
     #[serde(flatten)]
+    experts: Option<Picks>,
+    #[serde(flatten)]
     window: Option<WindowCost>,
     #[serde(flatten)]
     draft: Option<DraftCost>,
     #[serde(flatten)]
     speculation: Option<Speculation>,
+}
+
+/// Shares of the timed decode steps' picks. The CPU computed the rest.
+#[derive(Serialize)]
+struct Picks {
+    hit_rate: f64,
+    pull_rate: f64,
+}
+
+impl Picks {
+    fn between(before: Tally, after: Tally) -> Option<Self> {
+        let picks = after.picks() - before.picks();
+        let share = |count: u64| rounded(count as f64 / picks as f64, 3);
+        (picks > 0)
+            .then(|| Self { hit_rate: share(after.hits - before.hits), pull_rate: share(after.pulled - before.pulled) })
+    }
 }
 
 #[derive(Serialize)]
@@ -99,6 +118,9 @@ impl std::fmt::Display for Line {
         write!(out, "depth {depth}: prefill {prefill} tokens/s, decode {decode} tokens/s, start {start_s} s")?;
         if let Some(mebibytes) = self.vram_mib {
             write!(out, ", VRAM {mebibytes} MiB")?;
+        }
+        if let Some(Picks { hit_rate, pull_rate }) = self.experts {
+            write!(out, ", expert hits {:.1}%, pulled {:.1}%", 100.0 * hit_rate, 100.0 * pull_rate)?;
         }
         if let Some(WindowCost { window, window_ms, window_ratio }) = self.window {
             write!(out, ", window of {window} {window_ms} ms ({window_ratio} steps)")?;
@@ -169,7 +191,13 @@ pub fn bench(session: &mut Session, options: &Options, dialect: &Arc<Dialect>, s
         }
         prompt_tokens += depth - session.position();
         prompt_seconds += read_prompt(session, depth)?;
-        let step = mean_seconds(DECODE_STEPS, |_| decode(session, sampler, 1))?;
+        let mut warm = Tally::default();
+        let step = mean_seconds(DECODE_STEPS, |index| {
+            if index == DECODE_STEPS.0 {
+                warm = session.executor.tiers.tally;
+            }
+            decode(session, sampler, 1)
+        })?;
         let cost = |seconds: f64| (rounded(1e3 * seconds, 3), rounded(seconds / step, 3));
         let mut line = Line {
             depth,
@@ -177,6 +205,7 @@ pub fn bench(session: &mut Session, options: &Options, dialect: &Arc<Dialect>, s
             vram_mib: used_vram(session).map(|bytes| bytes >> 20),
             decode: rounded(1.0 / step, 1),
             start_s,
+            experts: Picks::between(warm, session.executor.tiers.tally),
             window: None,
             draft: None,
             speculation: None,

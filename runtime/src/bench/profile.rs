@@ -121,7 +121,9 @@ impl Timer {
         let whole = subject.medians(executor, |executor, run| Ok(vec![microseconds(|| executor.run(run))?]))?[0];
         let alone = subject.medians(executor, |executor, run| self.time_steps(executor, run))?;
         let mut times = StepTimes { whole, graph: None, marginal: vec![None; alone.len()], alone };
-        if let Some(lane) = self.lane.as_ref().filter(|_| subject.kind != ProgramKind::Chunk) {
+        // Part of a graph would leave the host's answers for experts half carried out.
+        let divisible = subject.kind != ProgramKind::Chunk && executor.tiers.is_empty();
+        if let Some(lane) = self.lane.as_ref().filter(|_| divisible) {
             self.time_prefixes(executor, lane, subject, &mut times)?;
         }
         Ok(times)
@@ -199,6 +201,10 @@ impl Timer {
 
 /// Gives the GPU harmless work, so that the host gets ahead and the times are the GPU's own. It also empties the cache.
 fn lead_in(executor: &Executor, lane: &Lane, bytes: u64) -> Result<()> {
+    if !executor.tiers.is_empty() {
+        // The scratch holds expert slots.
+        return Ok(());
+    }
     let scratch = executor.buffers().filter(|(role, region)| **role == Role::Scratch && region.device().is_some());
     let largest = scratch.map(|(_, region)| region).max_by_key(|region| region.bytes);
     if let Some((address, length)) = largest.and_then(|region| Some((region.device_address()?, region.bytes))) {

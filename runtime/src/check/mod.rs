@@ -19,7 +19,7 @@ use std::ops::Range;
 use strata_kernels::cpu::{self, InstructionSet};
 use strata_plan::abi::Control;
 use strata_plan::op::Op;
-use strata_plan::{Access, Action, BufferId, Mode, Plan, Precision, Role};
+use strata_plan::{Access, Action, BufferId, ExpertStep, Mode, Plan, Precision, Role};
 use strata_system::Pages;
 
 #[derive(Clone, Copy, Debug)]
@@ -167,8 +167,15 @@ impl Checker {
         let mut written: Vec<_> = written.collect();
         written.sort_by_key(|(_, coding, _)| *coding != Coding::Choices);
         let mut tied = Vec::new();
+        let served = program.steps[comparison.steps.clone()]
+            .iter()
+            .any(|step| step.action == Action::Experts(ExpertStep::Serve));
+        let rounds = served && plan.target.precision == Precision::Fast;
+        // The CPU computes some of the experts, from activations of 8 bits; the GPU still chooses them.
+        let tolerance =
+            if rounds { Tolerance { error: BYTE_ACTIVATIONS.error, ..self.tolerance } } else { self.tolerance };
         for (access, coding, copies) in written {
-            let output = self.judge_output(plan, access, coding, copies, control, &mut tied);
+            let output = tolerance.judge_output(plan, access, coding, copies, control, &mut tied);
             if output.verdict.failure.is_some() && coding != Coding::Choices {
                 // Later operations then get sound inputs, and one run finds every faulty kernel.
                 executor.memory.write(executor.memory.buffer(access.buffer), 0, &copies.reference[..])?;
@@ -178,9 +185,11 @@ impl Checker {
         comparison.tied = tied.len();
         Ok(())
     }
+}
 
+impl Tolerance {
     fn judge_output(
-        &self,
+        self,
         plan: &Plan,
         access: &Access,
         coding: Coding,
@@ -207,11 +216,11 @@ impl Checker {
             before: &copies.before,
         };
         let verdict = if coding == Coding::Choices {
-            let (verdict, rows) = sample.compare_choices(self.tolerance.choices);
+            let (verdict, rows) = sample.compare_choices(self.choices);
             *tied = rows;
             verdict
         } else {
-            sample.compare_values(self.tolerance.error, if per_token { tied } else { &[] })
+            sample.compare_values(self.error, if per_token { tied } else { &[] })
         };
         Output { buffer: access.buffer, coding, first_row, verdict, not_finite: sample.first_not_finite() }
     }

@@ -137,6 +137,13 @@ impl Driver for Cuda {
         Ok(Pinned { host: host as usize, device })
     }
 
+    unsafe fn pin(&self, host: usize, bytes: u64) -> Result<Pinned> {
+        let (flags, mut device) = (sys::CU_MEMHOSTREGISTER_PORTABLE | sys::CU_MEMHOSTREGISTER_DEVICEMAP, 0);
+        call!(cuMemHostRegister_v2(pointer(host), bytes as usize, flags))?;
+        call!(cuMemHostGetDevicePointer_v2(&mut device, pointer(host), 0))?;
+        Ok(Pinned { host, device })
+    }
+
     unsafe fn free_pinned(&self, memory: Pinned) -> Result<()> {
         call!(cuMemFreeHost(pointer(memory.host)))
     }

@@ -97,6 +97,11 @@ pub trait Driver: Send + Sync {
     fn allocate(&self, bytes: u64) -> Result<u64>;
     /// Uninitialised, aligned to 256 bytes, and mapped into every context.
     fn allocate_pinned(&self, bytes: u64) -> Result<Pinned>;
+    /// Page-locks ordinary memory, and maps it into every context.
+    ///
+    /// # Safety
+    /// The memory must stay allocated for as long as any GPU is given work.
+    unsafe fn pin(&self, host: usize, bytes: u64) -> Result<Pinned>;
     /// # Safety
     /// Nothing may use the memory any more.
     unsafe fn free_pinned(&self, memory: Pinned) -> Result<()>;

@@ -3,7 +3,7 @@
 use super::Run;
 use crate::error::Error;
 use std::ops::Range;
-use strata_plan::abi::{FAULT_BOUNDS, FAULT_INDEX, FAULT_READ_ONLY, Fault};
+use strata_plan::abi::{FAULT_BOUNDS, FAULT_HOST_LATE, FAULT_INDEX, FAULT_READ_ONLY, Fault};
 use strata_plan::{Action, Operation, Plan, Program, ProgramKind};
 
 const SELF_TEST: &str = "run the plan with --self-test, and report what that prints";
@@ -57,6 +57,14 @@ pub fn guard(plan: &Plan, run: Run, Fault { kind, step, argument, index, limit, 
         Some(access) => format!("buffer `{}`", plan.buffers[access.buffer.index()].name),
         None => format!("argument {argument}"),
     };
+    if kind == FAULT_HOST_LATE {
+        return Error::Fault(format!(
+            "the GPU waited for the host's answer in {buffer} for its limit of {limit} ms, in {} of {}; the process \
+             may have been stopped or swapped out, or have more --threads than free cores",
+            describe_step(plan, program, step as usize),
+            describe_run(plan, run)
+        ));
+    }
     let cause = match kind {
         FAULT_INDEX => format!("index {index} into {buffer} is not below its limit of {limit}"),
         FAULT_BOUNDS => format!("an access to {buffer} ends at byte {index}, past its declared limit of {limit}"),

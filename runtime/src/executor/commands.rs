@@ -12,7 +12,7 @@ use strata_plan::{Access, Action, Count, Extent, Launch, Plan, Program, Queue, S
 const EARLY_LAUNCH_DRIVER: u32 = 12030;
 
 pub enum Command {
-    /// A host operation, which the executor runs itself, or a hand-off from the host, which the order of issue gives.
+    /// A step that the executor runs itself, or a hand-off from the host, which the order of issue gives.
     Nothing,
     Launch {
         lane: Lane,
@@ -86,7 +86,7 @@ pub fn prepare(plan: &Plan, program: &Program, gpus: &Gpus, memory: &Memory) -> 
                 (Some((_, lane)), None) => Command::Finish { lane: lane.clone() },
                 (None, _) => Command::Nothing,
             },
-            (Action::Host | Action::Signal { .. }, None, _) => Command::Nothing,
+            (Action::Host | Action::Signal { .. }, None, _) | (Action::Experts(_), ..) => Command::Nothing,
             _ => return None,
         })
     };

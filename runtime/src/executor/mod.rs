@@ -10,11 +10,12 @@ use crate::error::{Error, Result};
 use crate::gpus::{Gpus, Lane};
 use crate::host::Processor;
 use crate::memory::{Memory, Region};
+use crate::tiers::{Machine, Tiers};
 use commands::Command;
 use std::ops::Range;
 use std::sync::Arc;
 use strata_plan::abi::{self, Control};
-use strata_plan::{Action, BufferId, Plan, Program, ProgramKind, Queue, Role};
+use strata_plan::{Action, BufferId, Plan, Program, ProgramKind, Queue, Role, Step};
 
 /// One run of one program.
 #[derive(Clone, Copy, Debug)]
@@ -31,6 +32,8 @@ struct Stage {
 
 pub struct Executor {
     pub plan: Arc<Plan>,
+    /// Ahead of the memory, which its threads use until it is dropped.
+    pub tiers: Tiers,
     pub gpus: Gpus,
     pub memory: Memory,
     processor: Processor,
@@ -42,10 +45,17 @@ pub struct Executor {
 }
 
 impl Executor {
-    pub fn new(plan: Arc<Plan>, gpus: Gpus, memory: Memory, processor: Processor, step_by_step: bool) -> Result<Self> {
+    pub fn new(
+        plan: Arc<Plan>,
+        gpus: Gpus,
+        memory: Memory,
+        processor: Processor,
+        tiers: Tiers,
+        step_by_step: bool,
+    ) -> Result<Self> {
         let prepare = |program| commands::prepare(&plan, program, &gpus, &memory);
         let commands = plan.programs.iter().map(prepare).collect::<Result<_>>()?;
-        let mut executor = Self { plan, gpus, memory, processor, commands, stages: Vec::new(), step_by_step };
+        let mut executor = Self { plan, tiers, gpus, memory, processor, commands, stages: Vec::new(), step_by_step };
         if !step_by_step {
             executor.stages =
                 (0..executor.commands.len()).map(|program| executor.stage(program)).collect::<Result<_>>()?;
@@ -60,7 +70,8 @@ impl Executor {
             let graph = self.capture(index, lane, steps.clone())?;
             Ok(Stage { steps, graph: Some((lane.clone(), graph)) })
         };
-        let stages = group_steps(&self.plan.programs[index]).into_iter().map(stage).collect::<Result<_>>()?;
+        let groups = group_steps(&self.plan.programs[index], |step| self.tiers.serves_in_graph(step));
+        let stages = groups.into_iter().map(stage).collect::<Result<_>>()?;
         self.gpus.finish()?;
         Ok(stages)
     }
@@ -133,12 +144,13 @@ impl Executor {
             (0..count).try_for_each(|step| self.run_step(run, step))?;
             return self.check_logits(run);
         }
+        self.tiers.prepare(&self.plan, &self.memory, run)?;
         for index in 0..self.stages[run.program].len() {
             let Stage { steps, graph } = &self.stages[run.program][index];
             let steps = steps.clone();
             let issued = match graph {
-                Some((lane, graph)) => launch_graph(lane, *graph),
-                None => self.issue(run, steps.start, true),
+                Some((lane, graph)) => launch_graph(lane, *graph).and_then(|()| self.serve_graph(run, steps.clone())),
+                None => self.start(run, steps.start, true),
             };
             // The driver reports a kernel's failure in whichever call comes next.
             let on_host = self.plan.programs[run.program].steps[steps.start].action == Action::Host;
@@ -150,6 +162,17 @@ impl Executor {
         self.check_logits(run)
     }
 
+    /// Does the host's part of a graph that is running.
+    fn serve_graph(&mut self, run: Run, mut steps: Range<usize>) -> Result<()> {
+        if self.tiers.is_empty() {
+            return Ok(());
+        }
+        steps.try_for_each(|step| match self.plan.programs[run.program].steps[step].action {
+            Action::Experts(_) => self.start(run, step, true),
+            _ => Ok(()),
+        })
+    }
+
     /// Carries out one step of the run that was readied last, and waits for it.
     pub fn run_step(&mut self, run: Run, step: usize) -> Result<()> {
         let outcome = self.issue(run, step, false).and_then(|()| self.gpus.finish());
@@ -158,9 +181,21 @@ impl Executor {
 
     /// Starts one step. With `overlap`, a launch may begin before the one ahead of it has ended.
     pub fn issue(&mut self, run: Run, step: usize, overlap: bool) -> Result<()> {
+        if step == 0 {
+            self.tiers.prepare(&self.plan, &self.memory, run)?;
+        }
+        self.start(run, step, overlap)
+    }
+
+    fn start(&mut self, run: Run, step: usize, overlap: bool) -> Result<()> {
         let program = &self.plan.programs[run.program];
         match program.steps[step].action {
             Action::Host => self.processor.run_step(&self.plan, program, step, run.control, &self.memory),
+            Action::Experts(kind) => {
+                let Self { plan, gpus, memory, processor, .. } = self;
+                let step = &plan.programs[run.program].steps[step];
+                self.tiers.carry_out(&mut Machine { plan, gpus, memory, processor }, run, step, kind)
+            }
             _ => self.commands[run.program][step].issue(&self.memory, run.control, overlap),
         }
     }
@@ -219,11 +254,12 @@ fn launch_graph(lane: &Lane, graph: Graph) -> Result<()> {
 }
 
 /// Cuts a program into runs of launches and copies that can be one graph on a GPU's queue, and single steps that the
-/// host issues.
-fn group_steps(program: &Program) -> Vec<(Range<usize>, Queue)> {
+/// host issues. A graph also spans the steps that are `served` while it runs.
+fn group_steps(program: &Program, served: impl Fn(&Step) -> bool) -> Vec<(Range<usize>, Queue)> {
     let mut groups: Vec<(Range<usize>, Queue)> = Vec::new();
     for (index, step) in program.steps.iter().enumerate() {
-        let capturable = program.kind != ProgramKind::Chunk && matches!(step.action, Action::Launch(_) | Action::Copy);
+        let fits_graph = matches!(step.action, Action::Launch(_) | Action::Copy) || served(step);
+        let capturable = program.kind != ProgramKind::Chunk && fits_graph;
         let queue = if capturable { step.queue } else { Queue::Host };
         match groups.last_mut() {
             Some((steps, last)) if *last == queue && queue != Queue::Host => steps.end = index + 1,
@@ -236,7 +272,6 @@ fn group_steps(program: &Program) -> Vec<(Range<usize>, Queue)> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use strata_plan::Step;
 
     #[test]
     fn graphs_end_at_host_steps_hand_offs_and_other_queues() {
@@ -254,10 +289,13 @@ mod tests {
         let mut program =
             Program { kind: ProgramKind::Window, capacity: 1, operations: Vec::new(), steps, stages: Vec::new() };
         assert_eq!(
-            group_steps(&program),
+            group_steps(&program, |_| false),
             [(0..2, first), (2..3, Queue::Host), (3..4, first), (4..5, Queue::Host), (5..6, first), (6..7, second)]
         );
         program.kind = ProgramKind::Chunk;
-        assert_eq!(group_steps(&program), (0..7).map(|step| (step..step + 1, Queue::Host)).collect::<Vec<_>>());
+        assert_eq!(
+            group_steps(&program, |_| false),
+            (0..7).map(|step| (step..step + 1, Queue::Host)).collect::<Vec<_>>()
+        );
     }
 }

@@ -217,6 +217,14 @@ impl Driver for EmulatedDriver {
         })
     }
 
+    unsafe fn pin(&self, host: usize, bytes: u64) -> Result<Pinned> {
+        self.call("cuMemHostRegister", |state| {
+            state.context()?;
+            state.allocations.push(Allocation { device: None, address: host as u64, bytes });
+            Ok(Pinned { host, device: host as u64 })
+        })
+    }
+
     unsafe fn free_pinned(&self, memory: Pinned) -> Result<()> {
         self.call("cuMemFreeHost", |state| {
             let is_it = |each: &Allocation| each.device.is_none() && each.address == memory.device;

@@ -50,14 +50,17 @@ impl Queue {
     }
 }
 
-/// Returns whether the point was reached, which it is not if something hangs.
+/// Returns whether the point was reached, which it is not if something hangs or waits for the host.
 pub fn run_until(queues: &mut [Queue], point: Point) -> Result<bool, String> {
     while queues[point.stream].done < point.done {
         match queues[point.stream].pending[0].clone() {
-            // SAFETY: the driver checked the block and every address, and its caller keeps the memory valid.
-            Work::Launch { kernel, config, parameters } => unsafe {
-                Machine::lock()?.launch(&kernel, &config, &parameters)?
-            },
+            Work::Launch { kernel, config, parameters } => {
+                // SAFETY: the driver checked the block and every address, and its caller keeps the memory valid.
+                match unsafe { Machine::lock()?.launch(&kernel, &config, &parameters) } {
+                    Err(cause) if cause.starts_with("CUDA_ERROR_NOT_READY") => return Ok(false),
+                    outcome => outcome?,
+                }
+            }
             // SAFETY: the driver checked the ends on a device, and its caller vouches for those on the host.
             Work::Copy { from, to, bytes } => unsafe { std::ptr::copy(from as *const u8, to as *mut u8, bytes) },
             // SAFETY: the driver checked the range.

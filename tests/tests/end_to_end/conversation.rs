@@ -8,7 +8,7 @@ use strata_text::{ChatTemplate, Tokenizer};
 
 const FLOAT: &str = "--gpu none --precision float";
 
-fn row(session: &mut Session, row: u32) -> Vec<f32> {
+pub fn row(session: &mut Session, row: u32) -> Vec<f32> {
     let mut logits = vec![0.0; session.capacities().vocabulary as usize];
     session.logits(row, &mut logits).unwrap();
     assert_eq!(session.shortlist(row).tokens[0], argmax(&logits));
@@ -54,7 +54,7 @@ fn the_plans_own_tokenizer_and_template_give_the_prompts() {
 }
 
 /// Windows of every size, whose later tokens are wrong and taken back, between chunks and after drafts.
-fn check_taking_back(options: &str, count: usize) {
+pub fn check_taking_back(options: &str, count: usize) {
     let (mut session, mut random) = (fixture_with_draft(options).session(), Random(1));
     let (mut found, mut wanted, all) = (Table::default(), Table::default(), expected("logits"));
     while session.position() < count as u32 {

@@ -13,3 +13,4 @@ mod other_models;
 mod plan_file;
 mod selection;
 mod support;
+mod tiers;

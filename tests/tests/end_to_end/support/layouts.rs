@@ -4,10 +4,10 @@ use super::{DRAFT, MODEL};
 use std::path::Path;
 use strata_plan::op::KvFormat;
 use strata_plan::{Cpu, Device, Host, Os, Plan, Precision, Target};
-use stratac::layout::{Options, Placement, layout};
+use stratac::layout::{Options, Placement, layout, place_experts};
 use stratac::model::Model;
 
-fn plan(devices: Vec<Device>) -> Plan {
+fn plan(devices: Vec<Device>, slots: Option<u32>) -> Plan {
     let host = Host {
         os: Os::Linux,
         cpu: Cpu::X86_64,
@@ -23,9 +23,10 @@ fn plan(devices: Vec<Device>) -> Plan {
         kv: KvFormat::F16,
         chunk: Some(100),
         conversation_bytes: 1 << 20,
-        placement: Placement::default(),
+        placement: Placement { offloading: slots.iter().map(|_| 0).collect(), ..Placement::default() },
     };
     let mut plan = layout(&model, &target, &options).unwrap().plan;
+    place_experts(&mut plan, slots);
     for (index, kernel) in plan.kernels.iter_mut().enumerate() {
         kernel.image = [b"\x7fELF\x02\x01".as_slice(), &[0; 58], &index.to_le_bytes()].concat();
     }
@@ -34,11 +35,19 @@ fn plan(devices: Vec<Device>) -> Plan {
 }
 
 pub fn cpu_plan() -> Plan {
-    plan(Vec::new())
+    plan(Vec::new(), None)
 }
 
 pub fn gpu_plan(arch: u32) -> Plan {
-    plan(vec![Device {
+    plan(vec![gpu(arch)], None)
+}
+
+pub fn offloaded_plan(slots: u32) -> Plan {
+    plan(vec![gpu(120)], Some(slots))
+}
+
+fn gpu(arch: u32) -> Device {
+    Device {
         name: "a GPU".into(),
         arch,
         cubin_arch: arch,
@@ -48,5 +57,5 @@ pub fn gpu_plan(arch: u32) -> Plan {
         unified: false,
         budget_bytes: 1 << 34,
         overhead_bytes: 1 << 28,
-    }])
+    }
 }

@@ -1,0 +1,158 @@
+//! Which of a layer's experts are in its slots, and which deserve to be.
+
+/// A use counts half after this many tokens.
+const HALF_LIFE: f32 = 512.0;
+/// Between runs, an expert takes a slot only from one that it leads by this factor and this many uses.
+const LEAD_FACTOR: f32 = 1.5;
+const LEAD_USES: f32 = 2.0;
+
+pub struct Table {
+    slot_of: Vec<Option<u32>>,
+    expert_in: Vec<Option<u32>>,
+    /// Recent uses. Old ones are not made smaller: new ones count for more, `use_weight` each.
+    scores: Vec<f32>,
+    use_weight: f32,
+    /// All uses, for the routing profile.
+    counts: Vec<u64>,
+}
+
+impl Table {
+    pub fn new(experts: u32, slots: u32) -> Self {
+        let experts = experts as usize;
+        Self {
+            slot_of: vec![None; experts],
+            expert_in: vec![None; slots as usize],
+            scores: vec![0.0; experts],
+            use_weight: 1.0,
+            counts: vec![0; experts],
+        }
+    }
+
+    pub fn experts(&self) -> u32 {
+        self.slot_of.len() as u32
+    }
+
+    pub fn slots(&self) -> u32 {
+        self.expert_in.len() as u32
+    }
+
+    pub fn slot_of(&self, expert: u32) -> Option<u32> {
+        self.slot_of[expert as usize]
+    }
+
+    pub fn score(&self, expert: u32) -> f32 {
+        self.scores[expert as usize]
+    }
+
+    pub fn counts(&self) -> &[u64] {
+        &self.counts
+    }
+
+    /// Counts from zero, or else from a profile, which then decides the slots as though its text had just been read.
+    pub fn start_counting(&mut self, profile: Option<&[u64]>) {
+        let Some(profile) = profile else { return self.counts.fill(0) };
+        *self = Self::new(self.experts(), self.slots());
+        self.counts.copy_from_slice(profile);
+        let total: f32 = profile.iter().map(|&count| count as f32).sum();
+        // About what a half-life leaves behind, when each token uses one expert in fifty.
+        let scale = HALF_LIFE / 50.0 * profile.len() as f32 / total.max(1.0);
+        self.scores.iter_mut().zip(profile).for_each(|(score, &count)| *score = scale * count as f32);
+    }
+
+    /// Notes the picks of a run. However long a prompt is, it outweighs only half of what came before.
+    pub fn note(&mut self, picks: &[u32], tokens: u32) {
+        let worth = HALF_LIFE.min(tokens as f32);
+        self.use_weight *= (worth / HALF_LIFE).exp2();
+        if self.use_weight > 1e12 {
+            self.scores.iter_mut().for_each(|score| *score /= self.use_weight);
+            self.use_weight = 1.0;
+        }
+        let weight = self.use_weight * worth / tokens as f32;
+        for &expert in picks {
+            self.scores[expert as usize] += weight;
+            self.counts[expert as usize] = self.counts[expert as usize].saturating_add(1);
+        }
+    }
+
+    pub fn empty(&mut self, slot: u32) {
+        if let Some(expert) = self.expert_in[slot as usize].take() {
+            self.slot_of[expert as usize] = None;
+        }
+    }
+
+    /// Gives the expert the least valued slot that holds none of `in_use`, if there is one.
+    pub fn admit(&mut self, expert: u32, in_use: &[u32]) -> Option<u32> {
+        let mut best = None;
+        for (slot, held) in (0..).zip(&self.expert_in) {
+            let value = self.value(slot);
+            if best.is_none_or(|(_, least)| value < least) && held.is_none_or(|held| !in_use.contains(&held)) {
+                best = Some((slot, value));
+            }
+        }
+        best.map(|(slot, _)| slot).inspect(|&slot| self.put(expert, slot))
+    }
+
+    /// Gives up to `most` experts slots that are empty or clearly less used, and returns them with their slots.
+    pub fn rebalance(&mut self, most: usize) -> Vec<(u32, u32)> {
+        let beats = |table: &Self, expert: u32, value: f32| {
+            value < 0.0 || table.score(expert) > LEAD_FACTOR * value + LEAD_USES * table.use_weight
+        };
+        let least = (0..self.slots()).map(|slot| self.value(slot)).fold(f32::INFINITY, f32::min);
+        let outside = (0..self.experts()).filter(|&expert| self.slot_of(expert).is_none());
+        let mut outside: Vec<u32> = outside.filter(|&expert| beats(self, expert, least)).collect();
+        if outside.is_empty() {
+            return Vec::new();
+        }
+        outside.sort_by(|&a, &b| self.score(b).total_cmp(&self.score(a)));
+        let mut slots: Vec<u32> = (0..self.slots()).collect();
+        slots.sort_by(|&a, &b| self.value(a).total_cmp(&self.value(b)));
+        let pairs = outside.into_iter().zip(slots).take(most);
+        let moves: Vec<_> = pairs.take_while(|&(expert, slot)| beats(self, expert, self.value(slot))).collect();
+        moves.iter().for_each(|&(expert, slot)| self.put(expert, slot));
+        moves
+    }
+
+    /// Below zero for an empty slot.
+    fn value(&self, slot: u32) -> f32 {
+        self.expert_in[slot as usize].map_or(-1.0, |expert| self.score(expert))
+    }
+
+    fn put(&mut self, expert: u32, slot: u32) {
+        self.empty(slot);
+        (self.expert_in[slot as usize], self.slot_of[expert as usize]) = (Some(expert), Some(slot));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn held(table: &Table) -> Vec<u32> {
+        (0..table.experts()).filter(|&expert| table.slot_of(expert).is_some()).collect()
+    }
+
+    #[test]
+    fn a_profile_fills_the_slots_and_use_then_changes_them() {
+        let mut table = Table::new(6, 2);
+        table.start_counting(Some(&[1, 900, 0, 5, 700, 2]));
+        assert_eq!(table.rebalance(usize::MAX), [(1, 0), (4, 1)]);
+        table.note(&[3], 1);
+        assert_eq!(table.rebalance(usize::MAX), [], "one use is no lead");
+        (0..100_000).for_each(|_| table.note(&[3, 1], 1));
+        assert_eq!(table.rebalance(usize::MAX), [(3, 1)]);
+        assert_eq!((held(&table), table.counts()[3]), (vec![1, 3], 100_006));
+    }
+
+    #[test]
+    fn an_admitted_expert_takes_an_empty_slot_then_the_coldest_but_never_one_in_use() {
+        let mut table = Table::new(5, 2);
+        table.note(&[0, 0, 1], 3);
+        assert_eq!((table.admit(0, &[]), table.admit(1, &[])), (Some(0), Some(1)));
+        assert_eq!(table.admit(2, &[2]), Some(1));
+        assert_eq!(table.admit(3, &[2, 3]), Some(0));
+        assert_eq!(table.admit(4, &[2, 3, 4]), None);
+        assert_eq!(held(&table), [2, 3]);
+        table.empty(0);
+        assert_eq!(held(&table), [2]);
+    }
+}

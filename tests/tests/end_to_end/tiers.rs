@@ -1,0 +1,180 @@
+//! Experts that live on the host. The fixture has 16 in each of 4 layers, and a chunk of 64 tokens fetches them all.
+
+use crate::conversation::{check_taking_back, row};
+use crate::support::*;
+use serde_json::{Value, json};
+use strata_generate::Model;
+use strata_plan::*;
+
+fn offloaded(options: &str) -> Built {
+    fixture(&format!("{AMPERE} --precision float {options}"))
+}
+
+fn homes(plan: &Plan) -> Vec<Place> {
+    plan.offloaded_experts().map(|id| plan.arenas[plan.buffers[id.index()].arena as usize].place).collect()
+}
+
+fn assert_scores(built: &Built, tokens: usize, options: &str, tier: &str) {
+    let found = built.score(&TOKENS[..tokens], options);
+    found.assert_near(&expected("logits").rows(0..tokens), &MANIFEST["tolerances"][tier], options);
+}
+
+/// Chunks that fetch ahead and that wait for their picks, each followed by windows. Gives the hits and the picks.
+fn converse(built: &Built) -> (u64, u64) {
+    let (mut session, all) = (built.session(), expected("logits"));
+    let (mut found, mut wanted) = (Table::default(), Table::default());
+    for chunk in [3, 64, 9] {
+        let at = session.position() as usize;
+        session.chunk(&TOKENS[at..at + chunk]).unwrap();
+        for size in [1, 8, 1, 3, 1, 1] {
+            let at = session.position() as usize;
+            session.window(&TOKENS[at..at + size]).unwrap();
+            found.0.extend((0..size as u32).map(|index| row(&mut session, index)));
+            wanted.0.extend(all.rows(at..at + size).0);
+        }
+    }
+    found.assert_near(&wanted, &MANIFEST["tolerances"]["float"], "a conversation");
+    session.gauges().expert_hits.unwrap()
+}
+
+#[test]
+#[ignore = "slow"]
+fn no_slots_on_the_emulator() {
+    assert_eq!(converse(&offloaded("--expert-slots 0")), (0, 45 * 4 * 4));
+}
+
+#[test]
+#[ignore = "slow"]
+fn few_slots_on_the_emulator() {
+    let built = offloaded("--expert-slots 5");
+    assert_eq!(homes(&built.plan()), [Place::Pinned; 4]);
+    let (hits, picks) = converse(&built);
+    assert!(picks / 4 < hits && hits < picks, "{hits} of {picks}");
+    assert_scores(&built, 24, "--step 1 --link-share 1 --skip-checks", "float");
+    assert_scores(&built, 24, "--step 7 --link-share 0.5 --skip-checks --step-by-step", "float");
+}
+
+#[test]
+#[ignore = "slow"]
+fn the_start_up_checks_and_8_bit_activations_on_the_emulator() {
+    assert_scores(&fixture(&format!("{AMPERE} --expert-slots 5")), 64, "--step 8 --link-share 0.3", "int8");
+}
+
+#[test]
+#[ignore = "slow"]
+fn pageable_on_the_emulator() {
+    let built = offloaded("--expert-slots 5 --pin 1MiB");
+    assert_eq!(homes(&built.plan()), [Place::Host; 4]);
+    assert!(converse(&built).0 > 0);
+}
+
+#[test]
+#[ignore = "slow"]
+fn from_disk_on_the_emulator() {
+    let roomy = offloaded("--expert-slots 5").plan();
+    let experts: u64 = roomy.offloaded_experts().map(|id| roomy.buffers[id.index()].bytes).sum();
+    // The OS keeps an eighth of so little RAM.
+    let built = offloaded(&format!("--expert-slots 5 --ram {}", (roomy.host_bytes() - experts / 5) / 7 * 8));
+    let homes = homes(&built.plan());
+    assert!(homes.contains(&Place::Mapped { file: 0 }) && homes[0] != Place::Mapped { file: 0 }, "{homes:?}");
+    assert!(converse(&built).0 > 0);
+}
+
+#[test]
+#[ignore = "slow"]
+fn drafts_and_rejected_tokens_on_the_emulator() {
+    check_taking_back(&format!("{AMPERE} --precision float --expert-slots 5"), 40);
+}
+
+#[test]
+#[ignore = "slow"]
+fn a_routing_profile_is_saved_added_to_and_checked_on_the_emulator() {
+    let built = offloaded("--expert-slots 5");
+    let path = built.folder.path().join("routing.json");
+    let (load, save) = (format!("--routing {}", path.display()), format!("--save-routing {}", path.display()));
+    let read = || json(path.to_str().unwrap());
+    let totals = |profile: Value| -> Vec<u32> {
+        profile["picks"].as_object().unwrap().values().map(|counts| numbers(counts).iter().sum()).collect()
+    };
+    built.score(&TOKENS[..10], &format!("--skip-checks {save}"));
+    assert_eq!(totals(read()), [40; 4]);
+    assert_scores(&built, 3, &format!("--skip-checks --step 1 {load} {save}"), "float");
+    assert_eq!(totals(read()), [52; 4]);
+
+    let mut short = read();
+    short["picks"].as_object_mut().unwrap().values_mut().for_each(|counts| *counts = json!([1, 2]));
+    let later = json!({"routing_profile": 2, "picks": 0});
+    for (text, cause) in [(short.to_string(), "2 counts"), (later.to_string(), "version 2"), ("[".into(), "not a")] {
+        std::fs::write(&path, text).unwrap();
+        built.try_score(&TOKENS[..1], &load).failed(3, &["routing.json", cause]);
+    }
+    fixture("--gpu none").try_score(&TOKENS[..1], &save).failed(2, &["--expert-slots"]);
+}
+
+#[test]
+#[ignore = "slow"]
+fn a_host_that_never_answers_is_a_named_fault_on_the_emulator() {
+    let built = offloaded("--expert-slots 5");
+    let options = "--step 1 --skip-checks --deadline 5";
+    built.try_score(&TOKENS[..2], &format!("{options} --emulate-crash=post:2")).failed(5, &["ILLEGAL_ADDRESS"]);
+    let mut plan = built.plan();
+    let steps = &mut plan.programs[0].steps;
+    steps.remove(steps.iter().rposition(|step| step.action == Action::Experts(ExpertStep::Serve)).unwrap());
+    built.replace_plan(&plan);
+    built.try_score(&TOKENS[..2], options).failed(5, &["waited for the host", "500 ms", "kernel pull", "layer 3"]);
+}
+
+fn step(plan: &mut Plan, kind: ExpertStep) -> (&mut Vec<Step>, usize) {
+    let place = |program: &Program| program.steps.iter().position(|step| step.action == Action::Experts(kind));
+    plan.programs.iter_mut().find_map(|program| place(program).map(|index| (&mut program.steps, index))).unwrap()
+}
+
+fn slots(plan: &mut Plan, layer: usize) -> &mut Buffer {
+    plan.buffers.iter_mut().filter(|buffer| matches!(buffer.role, Role::Slots { .. })).nth(layer).unwrap()
+}
+
+#[test]
+fn the_verifier_refuses_unsound_tiers() {
+    type Mutation = fn(&mut Plan);
+    let mutations: [(Rule, &str, Mutation); 10] = [
+        (Rule::Bounds, "divide", |plan| slots(plan, 0).bytes -= 16),
+        (Rule::Overlap, "starts at byte", |plan| slots(plan, 1).offset -= 512),
+        (Rule::Overlap, "only a chunk may borrow", |plan| slots(plan, 0).offset = 0),
+        (Rule::Role, "no weight", |plan| {
+            slots(plan, 0).role = Role::Slots { experts: plan.ports.history, slot_bytes: 16 };
+        }),
+        (Rule::Order, "begun its fetch", |plan| {
+            let (steps, index) = step(plan, ExpertStep::Fetch);
+            steps.remove(index);
+        }),
+        (Rule::Order, "still being filled", |plan| {
+            let (steps, index) = step(plan, ExpertStep::Stage);
+            steps.remove(index);
+        }),
+        (Rule::Overlap, "is live until", |plan| {
+            let (steps, index) = step(plan, ExpertStep::Fetch);
+            let [first, second] = [index, index + 1].map(|index| steps[index].accesses[2].buffer.index());
+            let start = plan.buffers[first].offset.min(plan.buffers[second].offset);
+            (plan.buffers[first].offset, plan.buffers[second].offset) = (start, start);
+        }),
+        (Rule::Operation, "expert mailbox", |plan| {
+            let (steps, index) = step(plan, ExpertStep::Serve);
+            steps[index].accesses[2].extent.fixed -= 1;
+        }),
+        (Rule::Owner, "GPU's queue", |plan| {
+            let (steps, index) = step(plan, ExpertStep::Serve);
+            (steps[index].queue, steps[index].accesses) = (Queue::Host, Vec::new());
+        }),
+        (Rule::Owner, "Host memory", |plan| {
+            let experts = plan.offloaded_experts().next().unwrap();
+            plan.arenas[plan.buffers[experts.index()].arena as usize].place = Place::Host;
+        }),
+    ];
+    let sound = offloaded_plan(5);
+    for (rule, cause, mutate) in mutations {
+        let mut plan = sound.clone();
+        mutate(&mut plan);
+        let error = verify(&plan).expect_err(cause);
+        assert!(error.rule == rule && error.message.contains(cause), "{cause}: {:?}: {error}", error.rule);
+    }
+}
