@@ -10,7 +10,7 @@ struct alignas(16) Control {
 };
 
 struct Fault {
-    u32 kind, step, argument, reserved;
+    u32 kind, step, argument, steps_begun;
     u64 index, limit;
 };
 

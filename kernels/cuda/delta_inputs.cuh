@@ -1,4 +1,4 @@
-// What comes before and after a delta net's recurrence, for a window and a chunk alike.
+// What a delta net's queries, keys and values go through first, in a window and a chunk alike.
 #pragma once
 #include "math.cuh"
 
@@ -28,21 +28,6 @@ class Convolution {
 
   private:
     float taps[TAPS], past[TAPS];
-};
-
-// One head's alpha and beta for one token, as projected.
-DEVICE Vector<float, 2> load_gates(Memory& memory, u32 token, u32 head) {
-    return {memory.load<float>(ALPHA, token * VALUE_HEADS + head), memory.load<float>(BETA, token * VALUE_HEADS + head)};
-}
-
-class DecayWeights {
-  public:
-    DEVICE DecayWeights(Memory& memory, u32 head) : rate(memory.load<float>(DECAY_RATE, head)), bias(memory.load<float>(DECAY_BIAS, head)) {}
-
-    DEVICE Vector<float, 2> decay_and_beta(Vector<float, 2> gates) const { return {exponential(rate * softplus(gates[0] + bias)), sigmoid(gates[1])}; }
-
-  private:
-    const float rate, bias;
 };
 
 DEVICE float to_unit_length(float square) { return inverse_root(square + 1e-6f); }

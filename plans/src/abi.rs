@@ -29,7 +29,8 @@ pub struct Fault {
     pub step: u32,
     /// Index in that step's accesses.
     pub argument: u32,
-    pub reserved: u32,
+    /// Every kernel, as it begins, leaves its step's index plus 1 here, since a driver error names no kernel.
+    pub steps_begun: u32,
     pub index: u64,
     pub limit: u64,
 }

@@ -12,9 +12,9 @@ use crate::{check, cli, files, log, machine, weights};
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Instant;
-use strata_generate::{Dialect, Options};
+use strata_generate::{Dialect, Options, Speculation};
 use strata_kernels::cpu::InstructionSet;
-use strata_plan::Plan;
+use strata_plan::{Plan, ProgramKind};
 
 pub struct Start<'a> {
     pub plan: Arc<Plan>,
@@ -84,6 +84,13 @@ impl Start<'_> {
 
     /// Builds the tokenizer and the chat template while the weights load.
     pub fn session_and_dialect(&self, options: &Options) -> Result<(Session, Arc<Dialect>)> {
+        let has_draft = self.plan.programs.iter().any(|program| program.kind == ProgramKind::Draft);
+        if options.speculation == Speculation::Draft && !has_draft {
+            let remedy = "build the plan with --draft FILE, or choose another --speculation";
+            return Err(Error::Usage(format!(
+                "--speculation draft needs a draft block, and this plan has none; {remedy}"
+            )));
+        }
         let text = &self.plan.text;
         let (session, dialect) = std::thread::scope(|scope| {
             let dialect = scope.spawn(|| Dialect::new(text, options));

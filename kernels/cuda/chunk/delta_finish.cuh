@@ -1,5 +1,5 @@
 // Normalises and gates a chunk's heads, eight lanes each, and empties the journal, which the scan has settled.
-#include "math.cuh"
+#include "delta_journal.cuh"
 
 ENTRY {
     Memory memory(parameters);

@@ -3,8 +3,9 @@
 // The window's own tokens never enter the state, so they need not follow one another through it. Every query and key
 // is multiplied with the settled state and with the window's keys at once, and what is left is a small triangular
 // system for each value component.
+#include "delta_gates.cuh"
 #include "delta_inputs.cuh"
-#include "delta_state.cuh"
+#include "window/delta_state.cuh"
 
 static_assert(THREADS == 4 * HEAD_WIDTH);
 
@@ -81,7 +82,7 @@ ENTRY {
     else if (component < TOKENS) raw_gates = load_gates(memory, component, head);
     stage_journal(memory, head, journal);
     DeltaState state(memory, head, column);
-    if (row == OUTPUT_GATE && component < TOKENS) gates[component] = decay_weights.decay_and_beta(raw_gates);
+    if (row == OUTPUT_GATE && component < TOKENS) gates[component] = {exponential(decay_weights.log_decay(raw_gates[0])), sigmoid(raw_gates[1])};
     UNROLL for (u32 token = 0; token < TOKENS; ++token) {
         shared_at<float>(HEADS_AT)[token * THREADS + thread_index()] = row < OUTPUT_GATE ? convolution.next(inputs[token]) : gain * sigmoid(inputs[token]);
         if (token < tokens && (row == VALUE || (row < VALUE && head < KEY_HEADS)))

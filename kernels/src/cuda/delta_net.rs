@@ -6,9 +6,10 @@ use super::{Calls, require_at_most, require_multiple, rows};
 use strata_plan::Extent;
 use strata_plan::op::DeltaNet;
 
-/// Tokens that one warp convolves, and tokens that the scan stages at a time.
-const RUN: u32 = 32;
-const BATCH: u32 = 16;
+/// These follow `chunk/delta_span.cuh`.
+const SPAN: u32 = 16;
+const COUPLING_BYTES: u32 = SPAN * (4 * SPAN + 8);
+const STAGES: u32 = 3;
 
 pub fn lower(lowering: &mut Lowering, op: &DeltaNet) -> Calls {
     require_multiple("the delta net's head width", op.head_width, 32)?;
@@ -26,12 +27,13 @@ fn heads<'a>(kernel: Kernel<'a>, op: &DeltaNet) -> Kernel<'a> {
 
 /// What `delta_inputs.cuh` needs, but for the ring.
 fn inputs<'a>(kernel: Kernel<'a>, op: &DeltaNet) -> Kernel<'a> {
-    heads(kernel, op)
-        .constant("TAPS", op.taps)
-        .read("MIXED", op.mixed)
+    heads(kernel, op).constant("TAPS", op.taps).read("MIXED", op.mixed).read("CONVOLUTION", op.convolution)
+}
+
+fn gates<'a>(kernel: Kernel<'a>, op: &DeltaNet) -> Kernel<'a> {
+    kernel
         .read("ALPHA", op.alpha)
         .read("BETA", op.beta)
-        .read("CONVOLUTION", op.convolution)
         .read("DECAY_RATE", op.decay_rate)
         .read("DECAY_BIAS", op.decay_bias)
 }
@@ -46,7 +48,7 @@ fn flops(op: &DeltaNet) -> u64 {
 
 fn window(lowering: &Lowering, op: &DeltaNet) -> Calls {
     let (tokens, threads) = (lowering.window_tokens(), 4 * op.head_width);
-    let call = outputs(inputs(lowering.kernel("delta_net", "window/delta_net", threads), op), op)
+    let call = outputs(gates(inputs(lowering.kernel("delta_net", "window/delta_net", threads), op), op), op)
         .constant("TOKENS", tokens)
         .note(format_args!("window {tokens}"))
         .update("RECENT", op.recent)
@@ -63,31 +65,42 @@ fn window(lowering: &Lowering, op: &DeltaNet) -> Calls {
 }
 
 fn chunk(lowering: &mut Lowering, op: &DeltaNet) -> Calls {
-    let prepared = lowering.scratch("convolved heads", Extent::per_token(4 * op.channels()));
-    let gates = lowering.scratch("decay and beta", Extent::per_token(16 * op.value_heads));
+    let mut by_span = |name, per_token: u32| {
+        lowering.scratch(name, Extent { per_token, ..Extent::fixed(u64::from((SPAN - 1) * per_token)) })
+    };
+    let keys = by_span("queries and keys", 6 * op.key_heads * op.head_width);
+    let values = by_span("values", 2 * op.value_heads * op.head_width);
+    let couplings = by_span("couplings", op.value_heads * COUPLING_BYTES / SPAN);
     let results = lowering.scratch("raw heads", Extent::per_token(4 * op.value_heads * op.head_width));
     let prepare = inputs(lowering.kernel("delta_prepare", "chunk/delta_prepare", 128), op)
-        .constant("RUN", RUN)
         .read("RECENT", op.recent)
-        .write("PREPARED", prepared)
-        .write("GATES", gates)
-        .launch((op.channels() / op.head_width).div_ceil(4), lowering.blocks(1, RUN), 1)?;
+        .write("SPAN_KEYS", keys)
+        .write("SPAN_VALUES", values)
+        .launch((op.channels() / op.head_width).div_ceil(4), lowering.blocks(1, SPAN), 1)?;
     let keep = rows::keep(lowering, op.mixed, op.recent, op.channels(), op.recent_length())?;
-    let scan = heads(lowering.kernel("delta_scan", "chunk/delta_scan", 128), op)
-        .constant("BATCH", BATCH)
-        .read("PREPARED", prepared)
-        .read("GATES", gates)
+    let couple = gates(heads(lowering.kernel("delta_couple", "chunk/delta_couple", 128), op), op)
+        .read("SPAN_KEYS", keys)
+        .write("COUPLINGS", couplings)
+        .shared("COUPLINGS_AT", 4 * COUPLING_BYTES)
+        .shared("LOWER_AT", 4 * 4 * SPAN * SPAN)
+        .launch(op.value_heads.div_ceil(4), lowering.blocks(1, SPAN), 1)?;
+    let columns = if op.head_width.is_multiple_of(64) { 64 } else { 32 };
+    let stage_bytes = 6 * SPAN * op.head_width + COUPLING_BYTES + 2 * SPAN * (columns + 8);
+    let stages = STAGES.min(lowering.pass.device.shared_bytes_per_block / stage_bytes);
+    let scan = heads(lowering.kernel("delta_scan", "chunk/delta_scan", 2 * columns), op)
+        .constant("STAGES", stages)
+        .read("SPAN_KEYS", keys)
+        .read("SPAN_VALUES", values)
+        .read("COUPLINGS", couplings)
         .read("JOURNAL", op.journal)
         .update("STATE", op.state)
         .write("RESULTS", results)
-        .shared("JOURNAL_AT", 4 * op.journal_words())
-        .shared("RECORDS_AT", 2 * BATCH * 4 * (2 * op.head_width + 36))
+        .shared("STAGES_AT", stages * stage_bytes)
         .flops(flops(op))
-        .call([op.head_width / 32, op.value_heads, 1])?;
+        .call([op.head_width / columns, op.value_heads, 1])?;
     let finish = outputs(heads(lowering.kernel("delta_finish", "chunk/delta_finish", 256), op), op)
-        .constant("JOURNAL_WORDS", op.journal_words())
         .read("RESULTS", results)
         .update("JOURNAL", op.journal)
         .launch(lowering.blocks(op.value_heads, 32), 1, 1)?;
-    Ok(vec![prepare, keep, scan, finish])
+    Ok(vec![prepare, keep, couple, scan, finish])
 }

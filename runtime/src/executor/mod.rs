@@ -134,6 +134,8 @@ impl Executor {
 
     fn set_control(&self, run: Run) -> Result<Run> {
         self.memory.write(self.memory.buffer(self.plan.ports.control), 0, &[run.control])?;
+        let steps_begun = (std::mem::offset_of!(abi::Fault, steps_begun) / size_of::<u32>()) as u32;
+        self.memory.write(self.memory.buffer(self.plan.ports.fault), steps_begun, &[0u32])?;
         Ok(run)
     }
 
@@ -206,11 +208,14 @@ impl Executor {
     }
 
     /// A tripped guard knows its own step, so it is preferred to any other sign of failure among `suspects`.
+    /// Otherwise the kernel that began last is blamed.
     fn judge(&self, run: Run, suspects: Range<usize>, outcome: Result<()>) -> Result<()> {
         let fault: abi::Fault = self.memory.port(self.plan.ports.fault, 0);
         if fault.kind != 0 {
             return Err(blame::guard(&self.plan, run, fault));
         }
+        let running = (fault.steps_begun as usize).checked_sub(1).filter(|step| suspects.contains(step));
+        let suspects = running.map_or(suspects, |step| step..step + 1);
         outcome.map_err(|cause| blame::steps(&self.plan, run, suspects, cause))
     }
 

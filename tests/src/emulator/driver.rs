@@ -145,13 +145,13 @@ impl State {
         };
         let this_launch = Some((kernel.name.clone(), self.count_use(&kernel.name)));
         let queue = &mut self.queues[stream.0];
+        queue.push(work);
         if self.options.crash == this_launch {
             queue.push(Work::Fail("CUDA_ERROR_ILLEGAL_ADDRESS (injected)".into()));
         }
         if self.options.hang == this_launch {
             queue.push(Work::Hang);
         }
-        queue.push(work);
         if let Some((name, argument)) = &self.options.corruption
             && *name == kernel.name
             && *argument < parameters.argument_count

@@ -98,8 +98,8 @@ fn crashes_and_hangs_name_their_step_layer_and_position() {
     // With one launch in each of four layers, the tenth is in layer 1 at position 2.
     for (fault, cause) in [("crash", "ILLEGAL_ADDRESS"), ("hang", "deadline")] {
         let options = format!("--step 1 --skip-checks --deadline 0.2 --emulate-{fault}=experts_down:10");
-        built.try_score(&TOKENS[..4], &options).failed(5, &[cause, "position 2", "--step-by-step"]);
         let naming = [cause, "experts_down", "layer 1", "position 2"];
+        built.try_score(&TOKENS[..4], &options).failed(5, &naming);
         built.try_score(&TOKENS[..4], &format!("{options} --step-by-step")).failed(5, &naming);
     }
 }

@@ -1,8 +1,7 @@
 // A delta net's state in registers: eight neighbouring lanes share two value components, each an eighth of the keys.
 #pragma once
-#include "math.cuh"
+#include "delta_journal.cuh"
 
-constexpr u32 JOURNAL_ENTRY = 2 * HEAD_WIDTH + 4, JOURNAL_WORDS = 4 + MAX_WINDOW * JOURNAL_ENTRY;
 using Two = Vector<float, 2>;
 
 // This lane's share of a query or key.
@@ -38,8 +37,6 @@ class DeltaState {
         each([&](Floats& quad, u32 index) { memory.store<float>(STATE, index, quad); });
     }
 
-    DEVICE Two read(const KeyShare& key) const { return {columns[0].dot_with(key), columns[1].dot_with(key)}; }
-
     // Four products in four shuffles. Of the eight lanes, bit 2 says which vector a lane gets, and bit 1 which component.
     DEVICE float read_both(const KeyShare& first, const KeyShare& second) const {
         const auto halve = [](float low, float high, u32 mask) { return (lane() & mask ? high : low) + exchange(lane() & mask ? low : high, mask); };
@@ -56,7 +53,7 @@ class DeltaState {
 
     // Applies the journal's entries that were not taken back, and returns how many.
     DEVICE u32 settle(const float* journal, u32 column) {
-        const u32 count = smaller(smaller(memory.control.position - as_bits(journal[0]), as_bits(journal[1])), MAX_WINDOW);
+        const u32 count = accepted_entries(memory, as_bits(journal[0]), as_bits(journal[1]));
         NO_UNROLL for (u32 i = 0; i < count; ++i) {
             const float* entry = journal + 4 + i * JOURNAL_ENTRY;
             apply(KeyShare::of(entry), *(const Two*)(entry + HEAD_WIDTH + column), entry[2 * HEAD_WIDTH]);
