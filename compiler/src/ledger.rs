@@ -39,7 +39,7 @@ impl Purpose {
 pub fn purposes(plan: &Plan) -> Vec<Purpose> {
     let by_role = plan.buffers.iter().map(|buffer| match buffer.role {
         Role::Weight(_) => Purpose::Weights,
-        Role::PerPosition { .. } => Purpose::KvCache,
+        Role::PerPosition { .. } | Role::Directory { .. } => Purpose::KvCache,
         Role::Recurrent => Purpose::State,
         Role::Slots { .. } => Purpose::Experts,
         Role::Scratch | Role::Exchange => Purpose::Scratch,
@@ -48,6 +48,7 @@ pub fn purposes(plan: &Plan) -> Vec<Purpose> {
     let operations = plan.programs.iter().flat_map(|program| &program.operations);
     let special = operations.filter_map(|operation| match &operation.op {
         Op::FeedForward(FeedForward { routed: Some(routed), .. }) => Some((routed.experts, Purpose::Experts)),
+        Op::Attention(attention) => attention.paging.map(|paging| (paging.pool, Purpose::KvCache)),
         Op::NgramGather(gather) => Some((gather.table, Purpose::NgramTable)),
         _ => None,
     });

@@ -4,7 +4,7 @@ use crate::weights::layout::{expert_bytes, matrix_bytes};
 use strata_plan::op::*;
 use strata_plan::{Access, BufferId, Extent, Mode, abi};
 
-/// One access for each buffer that `op` names.
+/// One access for each buffer that `op` names, except the copies of a paged cache, which are no part of its result.
 pub fn accesses(op: &Op) -> Vec<Access> {
     let mut list = List::default();
     match op {
@@ -153,7 +153,7 @@ impl List {
         self.words(op.values, Mode::Read, op.kv_heads * op.head_width);
         self.vector(op.key_gain, op.head_width);
         self.vector(op.rope.factors, op.rope.width / 2);
-        self.push(op.cache, Mode::Update, Extent::per_span(2 * op.kv_heads * op.format.row_bytes(op.head_width), 1));
+        self.push(op.cache, Mode::Update, Extent::per_span(op.record_bytes(), 1));
         if let Some(indexer) = &op.indexer {
             self.words(indexer.raw_keys, Mode::Read, indexer.width);
             self.vector(indexer.gain, indexer.width);

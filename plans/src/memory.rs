@@ -74,6 +74,9 @@ pub enum Role {
     /// On a GPU: copies of some of the experts in a weight on the host, each of `slot_bytes`. The runtime chooses which.
     /// A chunk's scratch may lie over them. If the weight is mapped, it is read from disk as far as RAM is short.
     Slots { experts: BufferId, slot_bytes: u32 },
+    /// Lists the records of a per-position buffer that have copies elsewhere; all zeros lists none. A step that writes
+    /// that buffer updates this one, and the runtime zeroes this one when it writes that.
+    Directory { of: BufferId },
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -188,6 +188,30 @@ pub struct Attention {
     /// Without one, a token attends to every position up to its own.
     pub indexer: Option<Indexer>,
     pub queries: Option<Queries>,
+    /// Only on a GPU, and with an indexer. It changes no result.
+    pub paging: Option<Paging>,
+}
+
+/// The cache is in pinned memory, and the GPU reads copies. A *page* is a copy of one block's records.
+///
+/// Whatever stores a position also takes its block out of the directory, so a listed page always equals the cache.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Paging {
+    pub pages: u32,
+    /// The pages, one after another. A window fetches the blocks that it selects, as far as they fit.
+    pub pool: BufferId,
+    /// u32: for each block of the context, 0 or one more than its page; each page's last block; each page's last use,
+    /// or 0 once the clock's hand has passed it; the hand; the count of runs.
+    pub directory: BufferId,
+    /// In a chunk with queries, which selects nearly every block: scratch for a copy of the whole cache.
+    pub staged: Option<BufferId>,
+}
+
+impl Attention {
+    /// What the cache holds of one position.
+    pub fn record_bytes(&self) -> u32 {
+        2 * self.kv_heads * self.format.row_bytes(self.head_width)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -257,6 +281,12 @@ pub enum KvFormat {
     F16,
     /// Signed bytes, then for every 32 an f16 scale, their largest magnitude over 127.
     Int8,
+    /// Nibbles, then for every 32 an f16 scale, their value of largest magnitude over -8. A value is the scale times
+    /// its nibble less 8. Each 32-bit word holds eight: the even ones in its low half, and the odd ones in its high half.
+    ///
+    /// Keys and queries are first multiplied by the orthonormal Hadamard matrix, in runs of [`Self::spread_width`].
+    /// That keeps their products, and spreads a key's few large components over all.
+    Q4,
 }
 
 impl KvFormat {
@@ -264,7 +294,13 @@ impl KvFormat {
         match self {
             Self::F16 => 2 * head_width,
             Self::Int8 => (head_width + head_width / 16).next_multiple_of(16),
+            Self::Q4 => (head_width / 2 + head_width / 16).next_multiple_of(4),
         }
+    }
+
+    /// The size of the Hadamard matrix for keys and queries, which is 1 if they are left alone.
+    pub fn spread_width(self, head_width: u32) -> u32 {
+        if self == Self::Q4 { head_width & head_width.wrapping_neg() } else { 1 }
     }
 }
 

@@ -179,6 +179,8 @@ impl Model for Session {
     }
 
     fn load_records(&mut self, positions: Range<u32>, offset: u64) -> Result<(), Fault> {
+        let directories = self.executor.buffers().filter(|(role, _)| matches!(role, Role::Directory { .. }));
+        self.executor.memory.zero(directories.map(|(_, region)| region))?;
         Ok(self.restore(self.records(positions), offset)?)
     }
 

@@ -70,6 +70,7 @@ impl Llama {
             key_gain: None,
             cache: graph.per_position("keys and values"),
             format: KvFormat::F16,
+            paging: None,
             indexer: None,
             queries: Some(Queries {
                 heads: count,

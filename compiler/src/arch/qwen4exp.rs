@@ -219,6 +219,7 @@ impl Block {
             format: KvFormat::F16,
             indexer: indexer.transpose()?,
             queries: None,
+            paging: None,
         };
         Ok((attention, products))
     }

@@ -19,9 +19,6 @@ impl Fitter<'_> {
         let settings = &self.request.settings;
         let with = |machine| Settings { machine, ..settings.clone() };
         let mut changes = Vec::new();
-        if settings.kv.is_some() {
-            changes.push(("--kv int8".into(), Settings { kv: Some(Kv::Int8), ..settings.clone() }));
-        }
         if self.model.has_draft() {
             changes.push(("--draft none".into(), Settings { draft: Some("none".into()), ..settings.clone() }));
         }
@@ -30,6 +27,12 @@ impl Fitter<'_> {
         let chunks =
             chunks.map(|chunk| (format!("--chunk {chunk}"), Settings { chunk: Some(chunk), ..settings.clone() }));
         let mut ladders: Vec<Vec<(String, Settings)>> = vec![chunks.collect()];
+        let kv = |(name, kv)| (format!("--kv {name}"), Settings { kv: Some(kv), ..settings.clone() });
+        ladders.push([("int8", Kv::Int8), ("q4", Kv::Q4)].map(kv).into());
+        let halves =
+            std::iter::successors(settings.kv_resident.or(fit.trial.choice.resident), |tokens| Some(tokens / 2));
+        let resident = |n| (format!("--kv-resident {n}"), Settings { kv_resident: Some(n), ..settings.clone() });
+        ladders.push(halves.skip(1).take_while(|&tokens| tokens >= 4096).map(resident).collect());
         for limit in fit.trial.ledger.limits().iter().filter(|limit| limit.shortfall() > 0) {
             let whole = limit.planned.div_ceil(GIB);
             let machine = settings.machine.clone();

@@ -1,6 +1,7 @@
 //! Chooses what the options leave open, so that the plan fits its budgets.
 
 mod advice;
+mod choices;
 mod experts;
 mod report;
 mod search;
@@ -8,32 +9,21 @@ mod search;
 pub use report::Report;
 
 use crate::layout::{Layout, MAX_CONTEXT, MIN_CONTEXT, Options, Placement, layout, place_experts};
-use crate::ledger::{Ledger, Resource};
+use crate::ledger::{Ledger, Limit, Resource};
 use crate::machine::{self, CATALOGUE};
 use crate::model::Model;
-use crate::options::{Context, Kv, Request, Settings, Split};
+use crate::options::{Context, Request, Settings, Split};
 use crate::units::{MIB, grouped};
 use crate::{Error, Result};
+use choices::Choice;
 use experts::Experts;
-use strata_plan::op::KvFormat;
 use strata_plan::{Action, BUFFER_ALIGNMENT, Plan, ProgramKind, Role, Target};
 
 /// A CPU takes many minutes to read this much, so more is memory for nothing unless asked for.
 const DEFAULT_CPU_CONTEXT: u32 = 32_768;
-/// Below this, prompts slow down too much for a chunk to be shrunk unasked.
-const SMALLEST_CHUNK: u32 = 512;
-/// A chunk may shrink by this factor before the KV cache gives up precision.
-const MILD_SHRINKING: u32 = 4;
 /// Every fit has room for the first, so that a follow-up question need not read the conversation again.
 const LEAST_SNAPSHOTS: u64 = 2;
 const DEFAULT_SNAPSHOTS: u64 = 8;
-
-/// One way to trade speed or precision for memory.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Choice {
-    pub kv: KvFormat,
-    pub chunk: u32,
-}
 
 /// A model laid out for one choice and context, whether or not it fits.
 pub struct Trial {
@@ -59,7 +49,7 @@ pub struct Fitter<'a> {
     target: Target,
     /// Local memory for each GPU thread.
     pub stack_bytes: u32,
-    /// The best first; the last needs the least memory.
+    /// The best first.
     choices: Vec<Choice>,
     experts: Experts,
     snapshot_bytes: u64,
@@ -70,26 +60,21 @@ impl<'a> Fitter<'a> {
         let settings = &request.settings;
         let target = machine::target(settings, model.vocabulary(), &request.build_command())?;
         refuse_unsupported(settings, &target)?;
-        let formats: &[KvFormat] = match settings.kv {
-            None => &[KvFormat::F16, KvFormat::Int8],
-            Some(Kv::F16) => &[KvFormat::F16],
-            Some(Kv::Int8) => &[KvFormat::Int8],
-            Some(Kv::Q4) => return Err(unsupported("--kv q4", "use --kv int8")),
-        };
         let context = model.trained_context().clamp(MIN_CONTEXT, MAX_CONTEXT);
-        let chunk = settings.chunk;
-        let roomy = layout(
-            model,
-            &target,
-            &Options { context, kv: formats[0], chunk, conversation_bytes: 0, placement: Placement::default() },
-        )?;
+        let (kv, kv_resident) = (choices::formats(settings)[0], Some(choices::resident_to_try(settings)));
+        let placement = Placement { kv_resident, ..Placement::default() };
+        let roomy =
+            layout(model, &target, &Options { context, kv, chunk: settings.chunk, conversation_bytes: 0, placement })?;
         let recurrent = roomy.plan.buffers.iter().filter(|buffer| buffer.role == Role::Recurrent);
         Ok(Self {
             model,
             request,
             target,
             stack_bytes: CATALOGUE.driver.stack_bytes,
-            choices: choices(formats, roomy.chunk, settings.chunk.is_none()),
+            choices: choices::choices(
+                settings,
+                Choice { kv, resident: choices::resident(&roomy.plan), chunk: roomy.chunk },
+            ),
             experts: Experts::Resident,
             snapshot_bytes: recurrent.map(|buffer| buffer.bytes.next_multiple_of(BUFFER_ALIGNMENT)).sum(),
         })
@@ -118,12 +103,29 @@ impl<'a> Fitter<'a> {
     }
 
     fn max_context(&self) -> Result<u32> {
-        let limits = |context| Ok(self.leanest(context)?.ledger.limits());
-        Ok(search::largest_fitting(MIN_CONTEXT, self.longest_context(), limits)?.unwrap_or(0))
+        let mut most = 0;
+        for choice in choices::leanest(&self.choices) {
+            if most < self.longest_context() {
+                let limits =
+                    |context| Ok(self.trial(choice, context, self.least_conversation_bytes())?.ledger.limits());
+                most =
+                    search::largest_fitting(MIN_CONTEXT.max(most + 1), self.longest_context(), limits)?.unwrap_or(most);
+            }
+        }
+        Ok(most)
     }
 
+    /// The trial that is the least short of memory.
     fn leanest(&self, context: u32) -> Result<Trial> {
-        self.trial(self.choices[self.choices.len() - 1], context, self.least_conversation_bytes())
+        let shortfall = |trial: &Trial| trial.ledger.limits().iter().map(Limit::shortfall).sum::<u64>();
+        let (lean, least) = (choices::leanest(&self.choices), self.least_conversation_bytes());
+        let mut trial = self.trial(lean[0], context, least)?;
+        for &choice in &lean[1..] {
+            if shortfall(&trial) > 0 {
+                trial = std::cmp::min_by_key(self.trial(choice, context, least)?, trial, shortfall);
+            }
+        }
+        Ok(trial)
     }
 
     fn best(&self, context: u32) -> Result<Trial> {
@@ -151,7 +153,7 @@ impl<'a> Fitter<'a> {
 
     fn trial(&self, choice: Choice, context: u32, conversation_bytes: u64) -> Result<Trial> {
         let offloading = (0..self.target.devices.len() as u32).filter(|_| self.experts != Experts::Resident).collect();
-        let placement = Placement { offloading, ..Placement::default() };
+        let placement = Placement { offloading, kv_resident: choice.resident, ..Placement::default() };
         let options = Options { context, kv: choice.kv, chunk: Some(choice.chunk), conversation_bytes, placement };
         let mut layout = layout(self.model, &self.target, &options)?;
         let graphs = layout.plan.programs.iter().filter(|program| program.kind != ProgramKind::Chunk);
@@ -167,14 +169,6 @@ impl<'a> Fitter<'a> {
     }
 }
 
-fn choices(formats: &[KvFormat], chunk: u32, may_shrink: bool) -> Vec<Choice> {
-    let halve = |&chunk: &u32| Some(chunk / 2).filter(|&half| may_shrink && half >= SMALLEST_CHUNK);
-    let (mild, drastic): (Vec<u32>, Vec<u32>) =
-        std::iter::successors(Some(chunk), halve).partition(|&smaller| smaller >= chunk / MILD_SHRINKING);
-    let mild = formats.iter().flat_map(|&kv| mild.iter().map(move |&chunk| Choice { kv, chunk }));
-    mild.chain(drastic.into_iter().map(|chunk| Choice { kv: formats[formats.len() - 1], chunk })).collect()
-}
-
 fn per_position_bytes(plan: &Plan) -> u64 {
     let buffers = plan.buffers.iter().filter(|buffer| matches!(buffer.role, Role::PerPosition { .. }));
     buffers.map(|buffer| buffer.bytes.next_multiple_of(BUFFER_ALIGNMENT)).sum()
@@ -183,8 +177,6 @@ fn per_position_bytes(plan: &Plan) -> u64 {
 fn refuse_unsupported(settings: &Settings, target: &Target) -> Result<()> {
     if target.devices.len() > 1 {
         Err(unsupported("a plan for several GPUs", "name one with --gpu"))
-    } else if settings.kv_resident.is_some() {
-        Err(unsupported("--kv-resident", "leave it out, and the whole KV cache stays on the GPU"))
     } else if matches!(settings.split, Some(Split::Layers | Split::Peer)) {
         Err(Error::Usage("--split needs at least two GPUs; list them with --gpu, or leave it out".into()))
     } else {
@@ -194,23 +186,4 @@ fn refuse_unsupported(settings: &Settings, target: &Target) -> Result<()> {
 
 fn unsupported(what: &str, remedy: &str) -> Error {
     Error::Unfit(format!("this version does not support {what}; {remedy}"))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use KvFormat::{F16, Int8};
-
-    #[test]
-    fn the_chunk_shrinks_a_little_before_the_cache_does_and_what_is_given_stays() {
-        let pairs = |formats, chunk, may_shrink| {
-            choices(formats, chunk, may_shrink).iter().map(|choice| (choice.kv, choice.chunk)).collect::<Vec<_>>()
-        };
-        assert_eq!(
-            pairs(&[F16, Int8], 4096, true),
-            [(F16, 4096), (F16, 2048), (F16, 1024), (Int8, 4096), (Int8, 2048), (Int8, 1024), (Int8, 512)]
-        );
-        assert_eq!(pairs(&[F16, Int8], 4096, false), [(F16, 4096), (Int8, 4096)]);
-        assert_eq!(pairs(&[F16], 256, true), [(F16, 256)]);
-    }
 }

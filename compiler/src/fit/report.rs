@@ -1,7 +1,7 @@
 //! The outcome of a fit, for people and as JSON.
 
 use super::experts::ExpertTiers;
-use super::{Fit, Fitter};
+use super::{Fit, Fitter, choices};
 use crate::ledger::{Ledger, Limit};
 use crate::options::{Context, Cpu, Os, spelling};
 use crate::units::{grouped, size};
@@ -18,6 +18,8 @@ pub struct Report {
     ctx: u32,
     max_ctx: u32,
     kv: &'static str,
+    /// Absent unless the cache is paged.
+    kv_resident: Option<u32>,
     chunk: u32,
     draft: bool,
     /// Null if the routed experts are all on the GPU.
@@ -59,7 +61,12 @@ impl Report {
             machine: Self::describe(&plan.target),
             ctx,
             max_ctx: fit.max_context,
-            kv: if fit.trial.choice.kv == KvFormat::F16 { "f16" } else { "int8" },
+            kv: match fit.trial.choice.kv {
+                KvFormat::F16 => "f16",
+                KvFormat::Int8 => "int8",
+                KvFormat::Q4 => "q4",
+            },
+            kv_resident: choices::resident(plan),
             chunk: fit.trial.choice.chunk,
             draft: fitter.model.has_draft(),
             expert_tiers: ExpertTiers::of(plan),
@@ -88,12 +95,13 @@ impl Report {
         }
         let notes: String = self.notes.iter().map(|note| format!("{note}\n")).collect();
         output::print(&format!(
-            "Model    {}{}\nMachine  {}\nContext  {} tokens, {} KV cache, prompts in chunks of {}\n\n{}\n{notes}",
+            "Model    {}{}\nMachine  {}\nContext  {} tokens, {} KV cache{}, prompts in chunks of {}\n\n{}\n{notes}",
             self.model,
             if self.draft { ", with a draft block" } else { "" },
             self.machine,
             grouped(self.ctx),
             self.kv,
+            self.kv_resident.map(|tokens| format!(" in RAM with {} on the GPU", grouped(tokens))).unwrap_or_default(),
             grouped(self.chunk),
             self.ledger.table(),
         ))
@@ -134,6 +142,16 @@ fn notes(fitter: &Fitter, fit: &Fit) -> Vec<String> {
     let (chosen, preferred) = (fit.trial.choice, fit.preferred);
     if chosen.kv != preferred.kv {
         notes.push("Memory is tight, so the KV cache is int8; --kv f16 with a shorter --ctx keeps it whole.".into());
+    }
+    match (choices::resident(&fit.trial.layout.plan), preferred.resident) {
+        (Some(_), None) => {
+            notes.push("Memory is tight, so the KV cache is paged; a shorter --ctx keeps it on the GPU.".into())
+        }
+        (None, Some(resident)) if resident < context => notes.push(
+            "--kv-resident has no effect: paging needs a model that selects blocks, and a GPU with its own memory."
+                .into(),
+        ),
+        _ => {}
     }
     if chosen.chunk < preferred.chunk {
         let preferred = grouped(preferred.chunk);

@@ -81,6 +81,10 @@ pub(crate) enum Storage {
     HandOff,
     Recurrent,
     PerPosition,
+    /// The same, but kept in pinned memory.
+    Paged,
+    /// Lists the pages of a paged buffer.
+    Directory(BufferId),
     /// Passed between programs on the device that computes.
     Exchange,
     /// Passed between programs and the runtime.

@@ -65,11 +65,13 @@ pub(super) fn place(graph: &Graph, lowered: &Lowered, gpu: bool, options: &Optio
                 ((memory.arena("scratch", device), 0), Role::Slots { experts, slot_bytes })
             }
             Storage::Recurrent => (memory.append("state", device, bytes), Role::Recurrent),
-            Storage::PerPosition => {
+            Storage::PerPosition | Storage::Paged => {
                 let Extent { per_span, span, .. } = usage.extent;
                 bytes = bytes.max(per_span.into());
-                (memory.append("cache", device, bytes), Role::PerPosition { bytes: per_span, span })
+                let place = if matches!(node.storage, Storage::Paged) { shared } else { device };
+                (memory.append("cache", place, bytes), Role::PerPosition { bytes: per_span, span })
             }
+            &Storage::Directory(of) => (memory.append("cache", device, bytes), Role::Directory { of }),
             Storage::Exchange => (memory.append("exchange", device, bytes), Role::Exchange),
             Storage::Port => (memory.append("ports", shared, bytes), Role::Exchange),
             // With no room asked for, it makes no arena of its own, since nothing can be allocated empty.

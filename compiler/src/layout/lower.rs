@@ -1,6 +1,7 @@
 //! Makes each program's steps: one host step per operation on the CPU, or launches on a GPU.
 
 use super::offload::{self, Offload};
+use super::paging::Pools;
 use super::{Options, split};
 use crate::graph::{Node, Routine, Storage};
 use crate::model::Model;
@@ -29,6 +30,7 @@ pub(super) struct Lowered {
     /// A GPU's stand-in for a buffer that belongs to a later one.
     pub twins: BTreeMap<(BufferId, u32), BufferId>,
     pub offload: Offload,
+    pub pools: Pools,
     /// Each GPU's copy of the control record.
     controls: Vec<BufferId>,
     events: u32,
@@ -53,6 +55,7 @@ pub(super) fn lower(model: &Model, target: &Target, options: &Options, chunk: u3
         device: 0,
         twins: BTreeMap::new(),
         offload: Offload::new(&options.placement),
+        pools: Pools::new(options),
         controls: Vec::new(),
         events: 0,
         kernels_by_source: BTreeMap::new(),
@@ -184,6 +187,7 @@ impl Lowered {
             } else if let Some(experts) = self.offloaded(op) {
                 pending.extend(self.offloaded_steps(index, experts, &prefix, pass)?);
             } else {
+                pending.extend(self.page_cache(index, op, pass).map(Pending::Step));
                 let calls = cuda::lower(op, pass, &mut |name| self.add([&prefix, name].concat(), Storage::Scratch))?;
                 pending.extend(calls.into_iter().map(|call| Pending::Call(Some(index), call)));
             }

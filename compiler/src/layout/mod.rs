@@ -6,6 +6,7 @@ mod liveness;
 mod lower;
 mod offload;
 mod operands;
+mod paging;
 mod placement;
 mod split;
 mod tiers;

@@ -10,6 +10,8 @@ pub struct Placement {
     pub cuts: Vec<u32>,
     /// The GPUs whose layers keep their routed experts on the host. [`super::place_experts`] then gives them slots.
     pub offloading: Vec<u32>,
+    /// Positions of each layer's KV cache that its GPU keeps, if not all.
+    pub kv_resident: Option<u32>,
 }
 
 impl Placement {

@@ -42,9 +42,38 @@ fn when_tight_the_chunk_shrinks_and_then_the_cache_unless_they_are_given() {
     assert!(report["kv"] == "f16" && report["chunk"] == 4096, "{report}");
     let report = folder.json(&format!("fit {gpu} --ctx 256k --chunk 8192"), 0);
     assert!(report["kv"] == "int8" && report["chunk"] == 8192, "{report}");
-    let report = folder.json(&format!("fit {gpu} --ctx 256k --chunk 8192 --kv f16"), 4);
+    let report = folder.json(&format!("fit {gpu} --ctx 256k --chunk 8192 --kv f16 --kv-resident 256k"), 4);
     assert_eq!(report["shortfall_bytes"], 1);
-    folder.fails(&format!("build {gpu} --ctx 256k --chunk 8192 --kv f16"), 4, "GPU 0 (H100) is 1 bytes");
+    folder.fails(
+        &format!("build {gpu} --ctx 256k --chunk 8192 --kv f16 --kv-resident 256k"),
+        4,
+        "GPU 0 (H100) is 1 bytes",
+    );
+}
+
+#[test]
+fn the_cache_is_paged_when_that_makes_it_fit_and_is_never_q4_unasked() {
+    let folder = Folder::new();
+    let options = "--ram 8GB --ctx 256k --chunk 8192";
+    let gpu = just_too_small(&folder, &format!("{options} --kv int8"));
+    let whole = folder.json(&format!("fit --gpu h100 {options} --kv int8"), 0);
+    let paged = folder.json(&format!("fit {gpu} {options}"), 0);
+    assert!(whole["kv_resident"].is_null() && paged["kv"] == "int8" && paged["kv_resident"] == 32_768, "{paged}");
+    assert!(number(&paged["pinned"]["parts"]["kv_cache"]) > number(&paged["devices"][0]["parts"]["kv_cache"]));
+
+    let unpinned = folder.json(&format!("fit {gpu} {options} --pin 16MiB"), 4);
+    assert!(unpinned["kv"] == "int8" && unpinned["kv_resident"].is_null(), "{unpinned}");
+    assert!(unpinned["suggestions"].as_array().unwrap().contains(&"--kv q4".into()), "{unpinned}");
+}
+
+#[test]
+fn only_a_gpu_with_its_own_memory_pages_and_only_what_it_does_not_keep() {
+    let folder = Folder::new();
+    let resident = |options| folder.json(&format!("fit {options} --kv-resident 4k"), 0)["kv_resident"].as_u64();
+    assert_eq!(resident("--gpu h100 --ctx 4097 --kv q4"), Some(4096));
+    for options in ["--gpu h100 --ctx 4k", "--gpu gb10 --ctx 8k", "--gpu none --ctx 8k"] {
+        assert_eq!(resident(options), None, "{options}");
+    }
 }
 
 #[test]
@@ -53,8 +82,8 @@ fn every_suggestion_makes_it_fit() {
     let gpu = just_too_small(&folder, "--ctx 256k --chunk 8192");
     let cases = [
         (
-            format!("{gpu} --ram 8GB --ctx 256k --chunk 8192 --kv f16"),
-            &["--ctx", "--chunk", "--gpu", "--kv", "--gpu"][..],
+            format!("{gpu} --ram 8GB --ctx 256k --chunk 8192 --kv f16 --kv-resident 256k"),
+            &["--ctx", "--chunk", "--kv", "--kv-resident", "--gpu", "--gpu"][..],
         ),
         ("--gpu none --ram 1GB --ctx 4k --conversations 2GB".into(), &["--conversations", "--ram"]),
         ("--gpu h100 --ram 8GB --ctx 4k --pin 0".into(), &["--pin"]),
@@ -107,7 +136,5 @@ fn conversations_get_eight_snapshots_and_a_context_when_there_is_room() {
 fn placements_that_this_version_lacks_are_refused_by_name() {
     let folder = Folder::new();
     folder.fails("fit --gpu rtx3060,rtx3060", 4, "several GPUs");
-    folder.fails("fit --gpu h100 --kv q4", 4, "--kv q4");
-    folder.fails("fit --gpu h100 --kv-resident 4k", 4, "--kv-resident");
     folder.fails("fit --gpu h100 --split peer", 2, "at least two GPUs");
 }

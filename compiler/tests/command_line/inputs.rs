@@ -49,7 +49,7 @@ fn headers_stand_in_for_the_model_except_in_a_real_build() {
 #[test]
 fn the_shipped_recipes_fit_the_tiny_model_or_name_what_is_not_supported() {
     let folder = Folder::new();
-    let refusals = [("v100", "--kv-resident"), ("rtx5080-rtx4070ti", "several GPUs"), ("rtx3060-pair", "several GPUs")];
+    let refusals = [("rtx5080-rtx4070ti", "several GPUs"), ("rtx3060-pair", "several GPUs")];
     for entry in std::fs::read_dir(repository().join("plans/recipes")).unwrap() {
         let path = entry.unwrap().path();
         folder.write("r.toml", std::fs::read(&path).unwrap());

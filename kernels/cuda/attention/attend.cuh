@@ -1,7 +1,7 @@
 // Attention of one token (x) over its selected positions, for up to 16 query heads that share a key head (y).
 // Keys and values go straight from the cache into tensor-core fragments, 64 positions at a time: the four warps divide
 // the positions for the scores, and the components for the values. With SPLITS > 1, z takes every SPLITS-th tile and
-// leaves partial results for merge.
+// leaves partial results for merge. With a POOL, SELECTED is the list that page leaves.
 #include "attention/cache.cuh"
 #include "attention/span.cuh"
 
@@ -24,7 +24,12 @@ ENTRY {
         if (head < 16) memory.copy_to_shared(queries + head * QUERY_ROW + i % (4 * PIECES), READY_QUERIES, 2 * (first_head * HEAD_WIDTH + 8 * i), head < heads);
     }
     close_copy_batch();
-    if constexpr (KEPT > 0) {
+    if constexpr (present(POOL)) {
+        UNROLL for (u32 round = 0; round * THREADS <= KEPT; ++round) {
+            const u32 i = smaller(round * THREADS + thread_index(), KEPT), page = memory.load<u32>(SELECTED, token * (KEPT + 1) + i);
+            if (round * THREADS + thread_index() <= KEPT) blocks[i] = memory.guard(POOL, page, PAGES + position / BLOCK + 1) ? page : 0;
+        }
+    } else if constexpr (KEPT > 0) {
         const u32 complete = (position + 1) / BLOCK;
         u32 loaded[divide_up(KEPT + 1, THREADS)];
         UNROLL for (u32 round = 0; round * THREADS <= KEPT; ++round)
@@ -40,19 +45,21 @@ ENTRY {
     // Past the last position the last is read again, and its score is masked.
     const auto row_of = [&](u32 index, u32 which) {
         index = smaller(index, count - 1);
-        return cache_row(KEPT > 0 ? blocks[index / BLOCK] * BLOCK + index % BLOCK : index, kv_head, which);
+        const u32 record = KEPT > 0 ? blocks[index / BLOCK] * BLOCK + index % BLOCK : index;
+        if (present(POOL) && record < PAGES * BLOCK) return CacheRow{POOL, row_offset(record, kv_head, which)};
+        return CacheRow{CACHE, row_offset(record - PAGES * BLOCK, kv_head, which)};
     };
     const auto slice_start = [&](u32 slice) { return 64 * (4 * slice + warp()); };
     CachePiece keys[2][PIECES], values[SLICES][4][4];
     const auto load_keys = [&](u32 first) {
         UNROLL for (u32 half = 0; half < 2; ++half) {
-            const u64 row = row_of(first + 16 * warp() + 8 * half + g, 0);
+            const CacheRow row = row_of(first + 16 * warp() + 8 * half + g, 0);
             UNROLL for (u32 piece = 0; piece < PIECES; ++piece) keys[half][piece].load(memory, row, 32 * piece + 8 * t);
         }
     };
     const auto load_values = [&](u32 first) {
         UNROLL for (u32 i = 0; i < 16; ++i) {
-            const u64 row = row_of(first + i / 4 * 16 + 4 * t + i % 4, 1);
+            const CacheRow row = row_of(first + i / 4 * 16 + 4 * t + i % 4, 1);
             UNROLL for (u32 slice = 0; slice < SLICES; ++slice)
                 values[slice][i / 4][i % 4].load(memory, row, smaller(slice_start(slice) + 8 * g, HEAD_WIDTH - 8));
         }

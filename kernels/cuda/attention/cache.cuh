@@ -2,36 +2,56 @@
 #pragma once
 #include "math.cuh"
 
+// In a quantised row, the scales follow.
+constexpr u32 CODE_BYTES = HEAD_WIDTH * CACHE_BITS / 8;
+
 // `which` is 0 for the key and 1 for the value.
-DEVICE u64 cache_row(u32 position, u32 kv_head, u32 which) {
-    return (u64)position * (2 * KV_HEADS * ROW_BYTES) + (2 * kv_head + which) * ROW_BYTES;
+DEVICE u64 row_offset(u32 record, u32 kv_head, u32 which) {
+    return (u64)record * (2 * KV_HEADS * ROW_BYTES) + (2 * kv_head + which) * ROW_BYTES;
 }
 
-// By a whole warp, whose lanes hold the 32 components from `first`.
-DEVICE void store_in_cache(Memory& memory, u64 row, u32 first, float value) {
+// By a whole warp, whose lanes hold the 32 components of the group.
+DEVICE void encode_group(u8* row, u32 group, float value) {
     if constexpr (CACHE_BITS == 16) {
-        memory.store_half(CACHE, row / 2 + first + lane(), value);
+        ((u16*)row)[32 * group + lane()] = (u16)make_pair(value, 0);
     } else {
-        const float scale = max_lanes(magnitude(value)) / 127;
-        memory.store<u8>(CACHE, row + first + lane(), (u8)(scale > 0 ? round_to_int(value / scale) : 0));
-        if (lane() == 0) memory.store_half(CACHE, (row + HEAD_WIDTH) / 2 + first / 32, scale);
+        const float largest = max_lanes(magnitude(value));
+        float scale;
+        if constexpr (CACHE_BITS == 8) {
+            scale = largest / 127;
+            row[32 * group + lane()] = (u8)(scale > 0 ? round_to_int(value / scale) : 0);
+        } else {
+            scale = (ballot(value == largest) ? largest : -largest) / -8;
+            u32 word = smaller(8 + (scale != 0 ? round_to_int(value / scale) : 0), 15) << (lane() % 2 * 16 + lane() % 8 / 2 * 4);
+            UNROLL for (u32 mask = 1; mask < 8; mask *= 2) word |= shuffle_xor(word, mask);
+            if (lane() % 8 == 0) ((u32*)row)[4 * group + lane() / 8] = word;
+        }
+        if (lane() == 0) ((u16*)(row + CODE_BYTES))[group] = (u16)make_pair(scale, 0);
     }
 }
+
+struct CacheRow {
+    u32 argument;
+    u64 offset;
+};
 
 // Eight components, kept as stored until they are needed so that the load need not be waited for.
 class CachePiece {
   public:
-    DEVICE void load(Memory& memory, u64 row, u32 first) {
-        stored = memory.load_as<Stored>(CACHE, row + first * CACHE_BITS / 8);
-        if constexpr (CACHE_BITS < 16) scale = memory.load_as<u16>(CACHE, row + HEAD_WIDTH + first / 32 * 2);
+    DEVICE void load(Memory& memory, CacheRow row, u32 first) {
+        stored = memory.load_as<Stored>(row.argument, row.offset + first * CACHE_BITS / 8);
+        if constexpr (CACHE_BITS < 16) scale = memory.load_as<u16>(row.argument, row.offset + CODE_BYTES + first / 32 * 2);
     }
 
     DEVICE u32 pair(u32 index) const {
         if constexpr (CACHE_BITS == 16) {
             return stored[index];
-        } else {
+        } else if constexpr (CACHE_BITS == 8) {
             const u32 carried = permute_bytes(stored[index / 2] ^ 0x80808080, 0x6400, index % 2 ? 0x5352 : 0x5150);
             return pair_multiply(pair_add(carried, 0xe480e480), scale * 0x10001);  // less 1024 + 128
+        } else {
+            const u32 carried = mask_and_fill(stored[0] >> 4 * index, 0x000f000f, 0x64006400);
+            return pair_multiply(pair_add(carried, 0xe408e408), scale * 0x10001);  // less 1024 + 8
         }
     }
 

@@ -37,10 +37,39 @@ template <u32 WIDTH> struct Head {
         }
     }
 
+    // Multiplies by the Hadamard matrix of SPREAD_WIDTH.
+    DEVICE void spread() {
+        if constexpr (SPREAD_WIDTH > 1) {
+            UNROLL for (u32 distance = 1; distance < 32; distance *= 2)
+                UNROLL for (u32 i = 0; i < HELD; ++i) at[i] = exchange(at[i], distance) + (lane() & distance ? -at[i] : at[i]);
+            UNROLL for (u32 distance = 1; distance < SPREAD_WIDTH / 32; distance *= 2)
+                UNROLL for (u32 i = 0; i < HELD; ++i)
+                    if (!(i & distance)) {
+                        const float first = at[i], second = at[i + distance];
+                        at[i] = first + second, at[i + distance] = first - second;
+                    }
+            UNROLL for (u32 i = 0; i < HELD; ++i) at[i] *= SPREAD_SCALE;
+        }
+    }
+
     DEVICE void store_halves(Memory& memory, u32 argument, u32 row) const {
         UNROLL for (u32 i = 0; i < HELD; ++i) memory.store_half(argument, (u64)row * WIDTH + 32 * i + lane(), at[i]);
     }
 };
+
+// The row is put together in shared memory and leaves in wide stores, since a paged cache is across the bus.
+DEVICE void store_in_cache(Memory& memory, u64 offset, const Head<HEAD_WIDTH>& head) {
+    constexpr u32 WORDS = ROW_BYTES % 16 ? 1 : 4, USED_BYTES = CODE_BYTES + (CACHE_BITS < 16 ? HEAD_WIDTH / 16 : 0);
+    u8* row = shared_at<u8>(ROWS_AT) + warp() * ROW_BYTES;
+    UNROLL for (u32 i = 0; i < head.HELD; ++i) encode_group(row, i, head.at[i]);
+    if (USED_BYTES + lane() < ROW_BYTES) row[USED_BYTES + lane()] = 0;
+    sync_warp();
+    for (u32 at = 4 * WORDS * lane(); at < ROW_BYTES; at += 4 * WORDS * 32) {
+        const Vector<u32, WORDS> words = *(const Vector<u32, WORDS>*)(row + at);
+        memory.store<u8>(CACHE, offset + at, words);
+        if (present(STAGED)) memory.store<u8>(STAGED, offset + at, words);
+    }
+}
 
 // A block's first token in this run makes its key. Only token 0 can need the ring, so it also refills it.
 DEVICE void make_block_key(Memory& memory, u32 token) {
@@ -76,12 +105,16 @@ ENTRY {
         } else {
             head.add(memory, KEYS, token * KV_HEADS + job / 2);
             head.normalise_and_rotate(memory, KEY_GAIN, position);
+            head.spread();
         }
-        UNROLL for (u32 i = 0; i < head.HELD; ++i) store_in_cache(memory, cache_row(position, job / 2, job % 2), 32 * i, head.at[i]);
+        store_in_cache(memory, row_offset(position, job / 2, job % 2), head);
+        // The block's page, if it has one, no longer equals the cache.
+        if (present(DIRECTORY) && job == 0 && lane() == 0) memory.store<u32>(DIRECTORY, position / BLOCK, 0u);
     } else if (const u32 query = job - 2 * KV_HEADS; query < HEADS) {
         Head<HEAD_WIDTH> head;
         head.add(memory, QUERIES, (token * HEADS + query) * (GATED ? 2 : 1));
         head.normalise_and_rotate(memory, QUERY_GAIN, position);
+        head.spread();
         head.store_halves(memory, READY_QUERIES, token * HEADS + query);
     } else if (const u32 index_query = query - HEADS; index_query < INDEX_HEADS) {
         Head<INDEX_WIDTH> head;

@@ -88,6 +88,7 @@ fn prepare(
                     None => out.copy_from_slice(head),
                 }
                 rotation.turn(out);
+                kv_row::spread(op.format, out);
             };
             for (pair, index) in rows.chunks_mut(2 * row_units).zip(token * kv_heads..) {
                 place(row(keys, width, index), key_gain, key);

@@ -94,7 +94,7 @@ fn attention(op: &Attention) -> Checked {
     };
     head("head width", op.head_width)?;
     within("number of key heads", op.kv_heads, MAX_COUNT)?;
-    if op.format == KvFormat::Int8 {
+    if op.format != KvFormat::F16 {
         multiple("head width", op.head_width, GROUP_VALUES)?;
     }
     if let Some(indexer) = &op.indexer {

@@ -2,6 +2,7 @@
 
 use super::kernel::Kernel;
 use super::lowering::Lowering;
+use super::paging::{self, Source};
 use super::{Call, Calls, Unsupported, require_at_most, require_multiple};
 use strata_plan::op::{Attention, Indexer, KvFormat, Queries, Rope, Selection};
 use strata_plan::{BufferId, Extent};
@@ -18,6 +19,7 @@ pub fn lower(lowering: &mut Lowering, op: &Attention) -> Calls {
         require_multiple("the indexer's width", indexer.width, 32)?;
         require_at_most("the rotated width", op.rope.width, indexer.width)?;
     }
+    paging::declare(lowering, op);
     let Some(queries) = &op.queries else { return Ok(vec![prepare(lowering, op, None, None)?]) };
     let ready = lowering.scratch("queries", Extent::per_token(2 * queries.heads * op.head_width));
     let indexed = queries.selection.as_ref().zip(op.indexer.as_ref()).map(|(selection, indexer)| {
@@ -31,7 +33,8 @@ pub fn lower(lowering: &mut Lowering, op: &Attention) -> Calls {
     if let Some((selection, indexer, ready)) = indexed {
         calls.extend(select(lowering, selection, indexer, ready)?);
     }
-    calls.extend(attend(lowering, op, queries, ready)?);
+    let source = paging::bring(lowering, op, &mut calls)?;
+    calls.extend(attend(lowering, op, queries, ready, source)?);
     Ok(calls)
 }
 
@@ -39,6 +42,7 @@ fn sizes<'a>(kernel: Kernel<'a>, op: &Attention) -> Kernel<'a> {
     let cache_bits: u32 = match op.format {
         KvFormat::F16 => 16,
         KvFormat::Int8 => 8,
+        KvFormat::Q4 => 4,
     };
     kernel
         .constant("KV_HEADS", op.kv_heads)
@@ -69,6 +73,7 @@ fn prepare(
     let index_heads = selection.map_or(0, |selection| selection.heads);
     let jobs =
         2 * op.kv_heads + queries.map_or(0, |queries| queries.heads) + index_heads + u32::from(indexer.is_some());
+    let spread_width = op.format.spread_width(op.head_width);
     sizes(lowering.kernel("attention_prepare", "attention/prepare", 128), op)
         .constant("INDEX_HEADS", index_heads)
         .constant("INDEX_WIDTH", indexer.map_or(op.head_width, |indexer| indexer.width))
@@ -80,7 +85,11 @@ fn prepare(
         .read("KEYS", op.keys)
         .read("VALUES", op.values)
         .read("KEY_GAIN", op.key_gain)
+        .constant("SPREAD_WIDTH", spread_width)
+        .float("SPREAD_SCALE", (spread_width as f32).sqrt().recip())
         .update("CACHE", op.cache)
+        .update("STAGED", op.paging.and_then(|paging| paging.staged))
+        .update("DIRECTORY", op.paging.map(|paging| paging.directory))
         .read("QUERIES", queries.map(|queries| queries.input))
         .read("QUERY_GAIN", queries.and_then(|queries| queries.gain))
         .write("READY_QUERIES", ready)
@@ -92,6 +101,7 @@ fn prepare(
         .read("INDEX_QUERY_GAIN", selection.map(|selection| selection.gain))
         .write("READY_INDEX_QUERIES", index_ready)
         .shared("PARTNERS_AT", 4 * 4 * op.rope.width.next_multiple_of(32))
+        .shared("ROWS_AT", 4 * op.format.row_bytes(op.head_width))
         .launch(jobs.div_ceil(4), lowering.blocks(1, 1), 1)
 }
 
@@ -139,7 +149,7 @@ fn select(lowering: &mut Lowering, selection: &Selection, indexer: &Indexer, rea
     Ok(calls)
 }
 
-fn attend(lowering: &mut Lowering, op: &Attention, queries: &Queries, ready: BufferId) -> Calls {
+fn attend(lowering: &mut Lowering, op: &Attention, queries: &Queries, ready: BufferId, source: Source) -> Calls {
     require_multiple("the number of query heads", queries.heads, op.kv_heads)?;
     let kept = queries.selection.as_ref().map_or(0, |selection| selection.kept);
     let most_keys = op.indexer.as_ref().map_or(lowering.pass.context, |indexer| (kept + 1) * indexer.block - 1);
@@ -165,15 +175,17 @@ fn attend(lowering: &mut Lowering, op: &Attention, queries: &Queries, ready: Buf
     let mut attend = kernel("attend", "attention/attend", 128, splits == 1)
         .float("SCALE", queries.scale)
         .read("READY_QUERIES", ready)
-        .read("CACHE", op.cache)
-        .read("SELECTED", queries.selection.as_ref().map(|selection| selection.blocks))
+        .constant("PAGES", source.pool.map_or(0, |(_, pages)| pages))
+        .read("POOL", source.pool.map(|(pool, _)| pool))
+        .read("CACHE", source.cache)
+        .read("SELECTED", source.list)
         .write("PARTIAL", partial)
         .write("PARTIAL_SUMS", partial_sums)
         .shared("QUERIES_AT", 16 * 64 * ((op.head_width / 32) | 1))
         .shared("BLOCKS_AT", 4 * (kept + 1))
         .shared("SCORES_AT", 2 * 16 * 4 * (TILE_KEYS + 16))
         .launch(lowering.blocks(1, 1), bands, splits)?;
-    let position_bytes = 2 * op.kv_heads * op.format.row_bytes(op.head_width);
+    let position_bytes = op.record_bytes();
     attend.traffic = if kept > 0 {
         Extent::per_token(most_keys.saturating_mul(position_bytes))
     } else {

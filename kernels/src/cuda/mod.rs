@@ -7,6 +7,7 @@ mod kernel;
 mod lowering;
 mod mix;
 mod offload;
+mod paging;
 mod products;
 mod rows;
 mod shortlist;

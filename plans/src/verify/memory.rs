@@ -66,6 +66,11 @@ fn check_buffer(plan: &Plan, buffer: &Buffer) -> Verdict {
             let needed = u64::from(record) * u64::from(plan.model.context / span);
             require!(bytes >= needed, Role, "it has {bytes} bytes, and {} positions need {needed}", plan.model.context);
         }
+        Role::Directory { of } => {
+            let listed = super::buffer(plan, of)?;
+            let per_position = matches!(listed.role, Role::PerPosition { .. });
+            require!(per_position, Role, "it is a directory of {}, which has no records", listed.name);
+        }
         Role::Scratch | Role::Exchange | Role::Recurrent | Role::Slots { .. } => {}
     }
     require!(!mapped, Role, "it is not a weight, and its arena {} is a read-only file", arena.name);

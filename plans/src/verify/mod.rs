@@ -16,6 +16,7 @@ mod flow;
 mod launches;
 mod memory;
 mod needs;
+mod paging;
 mod shapes;
 mod steps;
 mod tiers;
@@ -47,6 +48,8 @@ pub enum Rule {
     Wrap,
     /// An operation's shapes agree, and a host step declares all that its operation touches.
     Operation,
+    /// No step can leave a copy of a paged cache that differs from the cache.
+    Stale,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -74,7 +77,7 @@ pub fn verify(plan: &Plan) -> Result<(), VerifyError> {
         check_program(Scope { plan, program })
             .map_err(|error| error.within(format!("{:?} program of {}", program.kind, program.capacity)))?;
     }
-    Ok(())
+    paging::check(plan)
 }
 
 fn check_model(plan: &Plan) -> Verdict {

@@ -217,6 +217,7 @@ impl Needs {
         let cached_row = match op.format {
             KvFormat::F16 => HALF * width,
             KvFormat::Int8 => (width + HALF * width / 32).next_multiple_of(16),
+            KvFormat::Q4 => (width / 2 + HALF * width / 32).next_multiple_of(4),
         };
         self.input(op.keys, bytes!(op.kv_heads, head));
         self.input(op.values, bytes!(op.kv_heads, head));

@@ -67,9 +67,9 @@ fn attention(op: &Attention) -> Verdict {
     positive(&[("count of key heads", op.kv_heads), ("head width", op.head_width)])?;
     let (width, turned) = (op.head_width, op.rope.width);
     require!(
-        op.format != KvFormat::Int8 || width % 32 == 0,
+        op.format == KvFormat::F16 || width % 32 == 0,
         Operation,
-        "int8 keys come in 32s, and a head has {width}"
+        "quantised keys come in 32s, and a head has {width}"
     );
     let narrowest = op.indexer.as_ref().map_or(width, |indexer| indexer.width.min(width));
     require!(

@@ -20,6 +20,9 @@ pub enum Coding {
     Int8Rows {
         width: usize,
     },
+    Q4Rows {
+        width: usize,
+    },
     Journal {
         words: usize,
     },
@@ -40,9 +43,10 @@ impl Coding {
                 let selection = op.queries.as_ref().and_then(|queries| queries.selection.as_ref());
                 match op.format {
                     KvFormat::Int8 if is(op.cache) => Self::Int8Rows { width: op.head_width as usize },
+                    KvFormat::Q4 if is(op.cache) => Self::Q4Rows { width: op.head_width as usize },
                     _ if selection.is_some_and(|selection| is(selection.blocks)) => Self::Choices,
                     _ if op.indexer.as_ref().is_some_and(|indexer| is(indexer.recent)) => Self::F32,
-                    KvFormat::F16 | KvFormat::Int8 => Self::F16,
+                    _ => Self::F16,
                 }
             }
             Op::FeedForward(op) if op.routed.as_ref().is_some_and(|routed| is(routed.chosen)) => Self::Choices,
@@ -64,6 +68,14 @@ impl Coding {
             Self::Int8Rows { width } => {
                 let rows = bytes.chunks_exact(KvFormat::Int8.row_bytes(width as u32) as usize);
                 let value = |row: &[u8], i: usize| f64::from(row[i] as i8) * half(&row[width..].as_chunks().0[i / 32]);
+                rows.flat_map(|row| (0..width).map(move |i| value(row, i))).collect()
+            }
+            Self::Q4Rows { width } => {
+                let rows = bytes.chunks_exact(KvFormat::Q4.row_bytes(width as u32) as usize);
+                let value = |row: &[u8], i: usize| {
+                    let nibble = u16::from_le_bytes(row.as_chunks().0[i / 8 * 2 + i % 2]) >> (i % 8 / 2 * 4) & 15;
+                    (f64::from(nibble) - 8.0) * half(&row[width / 2..].as_chunks().0[i / 32])
+                };
                 rows.flat_map(|row| (0..width).map(move |i| value(row, i))).collect()
             }
             Self::Journal { words: length } => {

@@ -18,7 +18,7 @@ use compare::{Coding, Sample, Verdict};
 use std::ops::Range;
 use strata_kernels::cpu::{self, InstructionSet};
 use strata_plan::abi::Control;
-use strata_plan::op::Op;
+use strata_plan::op::{KvFormat, Op};
 use strata_plan::{Access, Action, BufferId, ExpertStep, Mode, Plan, Precision, Role};
 use strata_system::Pages;
 
@@ -33,6 +33,8 @@ struct Tolerance {
 /// Activations of 16 bits give errors near 0.001, and those of 8 bits near 0.01. A wrong kernel gives 0.1 or more.
 const HALF_ACTIVATIONS: Tolerance = Tolerance { error: 0.02, choices: 0.02 };
 const BYTE_ACTIVATIONS: Tolerance = Tolerance { error: 0.06, choices: 0.25 };
+/// A key that lies between two 4-bit codes may round either way, which alone moves a narrow head by 0.03.
+const Q4_CACHE_ERROR: f64 = 0.06;
 
 /// One operation in one run.
 struct Comparison {
@@ -172,8 +174,11 @@ impl Checker {
             .any(|step| step.action == Action::Experts(ExpertStep::Serve));
         let rounds = served && plan.target.precision == Precision::Fast;
         // The CPU computes some of the experts, from activations of 8 bits; the GPU still chooses them.
-        let tolerance =
+        let mut tolerance =
             if rounds { Tolerance { error: BYTE_ACTIVATIONS.error, ..self.tolerance } } else { self.tolerance };
+        if matches!(&operation.op, Op::Attention(attention) if attention.format == KvFormat::Q4) {
+            tolerance.error = Q4_CACHE_ERROR;
+        }
         for (access, coding, copies) in written {
             let output = tolerance.judge_output(plan, access, coding, copies, control, &mut tied);
             if output.verdict.failure.is_some() && coding != Coding::Choices {

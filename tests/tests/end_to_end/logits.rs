@@ -43,6 +43,12 @@ fn ampere_with_an_int8_cache_on_the_emulator() {
 
 #[test]
 #[ignore = "slow"]
+fn ampere_with_a_paged_cache_on_the_emulator() {
+    check(&format!("{AMPERE} --kv f16 --kv-resident 96"), "float", 300, &[7, 77]);
+}
+
+#[test]
+#[ignore = "slow"]
 fn volta_on_the_emulator() {
     check("--gpu v100:32GB --checked", "float", 64, &[7, 64]);
 }

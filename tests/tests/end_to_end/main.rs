@@ -8,6 +8,7 @@ mod dependencies;
 mod emulator;
 mod faults;
 mod logits;
+mod long_context;
 mod mutation;
 mod other_models;
 mod plan_file;

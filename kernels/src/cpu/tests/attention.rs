@@ -52,6 +52,7 @@ fn compare(heads: usize, width: usize, format: KvFormat, kept: Option<usize>, to
             selection,
             output,
         }),
+        paging: None,
     });
 
     let gain = bench.get::<f32>(gain).to_vec();

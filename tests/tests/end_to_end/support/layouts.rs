@@ -7,7 +7,7 @@ use strata_plan::{Cpu, Device, Host, Os, Plan, Precision, Target};
 use stratac::layout::{Options, Placement, layout, place_experts};
 use stratac::model::Model;
 
-fn plan(devices: Vec<Device>, slots: Option<u32>) -> Plan {
+fn plan(devices: Vec<Device>, slots: Option<u32>, kv_resident: Option<u32>) -> Plan {
     let host = Host {
         os: Os::Linux,
         cpu: Cpu::X86_64,
@@ -23,7 +23,7 @@ fn plan(devices: Vec<Device>, slots: Option<u32>) -> Plan {
         kv: KvFormat::F16,
         chunk: Some(100),
         conversation_bytes: 1 << 20,
-        placement: Placement { offloading: slots.iter().map(|_| 0).collect(), ..Placement::default() },
+        placement: Placement { offloading: slots.iter().map(|_| 0).collect(), kv_resident, ..Placement::default() },
     };
     let mut plan = layout(&model, &target, &options).unwrap().plan;
     place_experts(&mut plan, slots);
@@ -35,15 +35,19 @@ fn plan(devices: Vec<Device>, slots: Option<u32>) -> Plan {
 }
 
 pub fn cpu_plan() -> Plan {
-    plan(Vec::new(), None)
+    plan(Vec::new(), None, None)
 }
 
 pub fn gpu_plan(arch: u32) -> Plan {
-    plan(vec![gpu(arch)], None)
+    plan(vec![gpu(arch)], None, None)
 }
 
 pub fn offloaded_plan(slots: u32) -> Plan {
-    plan(vec![gpu(120)], Some(slots))
+    plan(vec![gpu(120)], Some(slots), None)
+}
+
+pub fn paged_plan(resident: u32) -> Plan {
+    plan(vec![gpu(86)], None, Some(resident))
 }
 
 fn gpu(arch: u32) -> Device {
