@@ -219,6 +219,10 @@ fn traffic(plan: &Plan, program: &Program, step: &Step, position: u32) -> u64 {
     if let Action::Launch(launch) = &step.action {
         return launch.traffic.at(position, 1);
     }
+    // The launches count the experts, as though every pick were in a slot.
+    if matches!(step.action, Action::Experts(_)) {
+        return 0;
+    }
     // A host step declares all that it may read, and of a table, the experts or a sparse cache it reads only a share.
     let op = step.operation.map(|index| &program.operations[index as usize].op);
     let bytes = step.accesses.iter().map(|access| {

@@ -8,16 +8,17 @@ fn number(value: &Value) -> u64 {
 }
 
 #[test]
-fn experts_leave_the_gpu_only_when_they_do_not_fit_and_slots_take_what_is_spare() {
+fn a_number_of_slots_moves_the_experts_to_the_host() {
     let folder = Folder::new();
-    let roomy = folder.json(&format!("fit --gpu h100 {OPTIONS}"), 0);
-    assert!(roomy["expert_tiers"].is_null());
-    let gpu = format!("--gpu h100:{}", number(&roomy["devices"][0]["planned_bytes"]) - 1);
-    let tight = folder.json(&format!("fit {gpu} {OPTIONS}"), 0);
-    let (tiers, experts) = (&tight["expert_tiers"], &roomy["devices"][0]["parts"]["experts"]);
-    assert!(tiers["experts"] == 64 && number(&tiers["slots"]) > 32 && tiers["pinned_bytes"] == *experts, "{tight}");
-    folder.fails(&format!("fit {gpu} {OPTIONS} --expert-slots all"), 4, "1 bytes");
-    assert_eq!(folder.json(&format!("fit {gpu} {OPTIONS} --expert-slots 3"), 0)["expert_tiers"]["slots"], 12);
+    let resident = folder.json(&format!("fit --gpu h100 {OPTIONS}"), 0);
+    assert!(resident["expert_tiers"].is_null());
+    let experts = number(&resident["devices"][0]["parts"]["experts"]);
+    for (asked, slots) in [(3, 3), (99, 16)] {
+        let report = folder.json(&format!("fit --gpu h100 {OPTIONS} --expert-slots {asked}"), 0);
+        assert!(report["expert_tiers"]["slots"] == 4 * slots && report["pinned"]["parts"]["experts"] == experts);
+        assert_eq!(report["devices"][0]["parts"]["experts"], experts / 16 * slots);
+    }
+    folder.fails("fit --gpu h100 --expert-slots some", 2, "or all");
     folder.fails("fit --gpu none --expert-slots 3", 2, "--expert-slots needs");
 }
 

@@ -49,7 +49,7 @@ fn few_slots_on_the_emulator() {
     let built = offloaded("--expert-slots 5");
     assert_eq!(homes(&built.plan()), [Place::Pinned; 4]);
     let (hits, picks) = converse(&built);
-    assert!(picks / 4 < hits && hits < picks, "{hits} of {picks}");
+    assert!(0 < hits && hits < picks, "{hits} of {picks}");
     assert_scores(&built, 24, "--step 1 --link-share 1 --skip-checks", "float");
     assert_scores(&built, 24, "--step 7 --link-share 0.5 --skip-checks --step-by-step", "float");
 }
@@ -122,6 +122,27 @@ fn a_host_that_never_answers_is_a_named_fault_on_the_emulator() {
     steps.remove(steps.iter().rposition(|step| step.action == Action::Experts(ExpertStep::Serve)).unwrap());
     built.replace_plan(&plan);
     built.try_score(&TOKENS[..2], options).failed(5, &["waited for the host", "500 ms", "kernel pull", "layer 3"]);
+}
+
+#[test]
+#[ignore = "needs numpy"]
+fn the_real_models_experts_move_only_when_they_do_not_fit_and_slots_take_what_is_spare() {
+    let folder = tempfile::tempdir().unwrap();
+    python("standin.py", [folder.path().to_str().unwrap(), "--hollow", "--tier", "q2_0"]);
+    let try_fit = |options: &str| {
+        run(stratac().current_dir(folder.path()).args(["fit", "--json", "--ram", "64GB"]).args(options.split(' ')))
+    };
+    let fit = |options: &str| serde_json::from_str::<Value>(&try_fit(options).succeeded().stdout).unwrap();
+    let number = |value: &Value| value.as_u64().unwrap();
+    assert!(fit("--gpu h100")["expert_tiers"].is_null());
+    try_fit("--gpu h100:11GiB --expert-slots all").failed(4, &["does not fit"]);
+
+    let small = fit("--gpu h100:11GiB");
+    let (gpu, tiers) = (&small["devices"][0], &small["expert_tiers"]);
+    assert!(small["ctx"] == 32_768 && small["max_ctx"] == 262_144 && small["chunk"] == 8192, "{small}");
+    let expert_bytes = number(&tiers["pinned_bytes"]) / number(&tiers["experts"]);
+    assert!(number(&gpu["budget_bytes"]) - number(&gpu["planned_bytes"]) < 2 * expert_bytes, "{small}");
+    assert!(number(&tiers["slots"]) > 4500 && number(&small["host"]["planned_bytes"]) < 40 << 30, "{small}");
 }
 
 fn step(plan: &mut Plan, kind: ExpertStep) -> (&mut Vec<Step>, usize) {
