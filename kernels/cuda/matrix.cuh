@@ -22,16 +22,23 @@ template <class M> DEVICE float factor_of(Memory& memory, Place place) {
     return M::FACTOR_AT ? memory.load_as<float>(place.argument, place.offset + M::FACTOR_AT) : 1;
 }
 
-// Called by the whole block, which must then pass a barrier if this returns true.
-template <class M> DEVICE bool stage_codebook() {
+template <class M> DEVICE void copy_codebook() {
     if constexpr (M::CODEBOOK_BYTES > 0)
         for (u32 i = thread_index(); i < M::CODEBOOK_BYTES / 16; i += THREADS)
-            shared_at<Pairs>(M::CODEBOOK_AT)[i] = ((const Pairs*)M::codebook())[i];
-    return M::CODEBOOK_BYTES > 0;
+            start_copy(shared_at<Pairs>(M::CODEBOOK_AT) + i, (const Pairs*)M::codebook() + i, true);
+}
+
+// The whole block starts copying the types' codebooks. It waits for its copies and passes a barrier before it decodes.
+template <class... M> DEVICE void start_codebooks() {
+    (copy_codebook<M>(), ...);
+    if ((M::CODEBOOK_BYTES + ...) > 0) close_copy_batch();
 }
 
 template <class... M> DEVICE void stage_codebooks() {
-    if ((stage_codebook<M>() | ...)) sync_block();
+    start_codebooks<M...>();
+    if ((M::CODEBOOK_BYTES + ...) == 0) return;
+    wait_for_copies<0>();
+    sync_block();
 }
 
 namespace decoding {

@@ -26,9 +26,7 @@ class Memory {
     DEVICE void wait() {
         wait_for_earlier_kernels();
         control = *(const Control*)parameters.addresses[0];
-#ifndef NO_MARK
         if (thread_index() == 0 && (block_x() | block_y() | block_z()) == 0) parameters.fault->steps_begun = parameters.step + 1;
-#endif
     }
 
     // The whole block asks L2 for a range, whose ends are multiples of 16.

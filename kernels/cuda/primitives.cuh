@@ -4,6 +4,7 @@
 //   MMA_DEPTH              16 from Ampere on, 8 on Turing, 0 on Volta
 //   HAS_ASYNC_COPY         from Ampere on, with warp reductions
 //   HAS_DEPENDENT_LAUNCH   from Hopper on, with bulk prefetch
+//   WEIGHTS_PASS_ONCE      in decode windows
 #pragma once
 
 using u8 = unsigned char;

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use strata_plan::{Action, Kernel, Plan, ProgramKind, Queue};
 
 /// Two kernels share a multiprocessor only if they split its L1 cache alike, so all kernels in graphs ask for one split.
-const GRAPH_CARVEOUT_PERCENT: u32 = 100;
+const GRAPH_CARVEOUT_PERCENT: u32 = 80;
 /// A wait spins for this long, which covers any decode step, and then naps between looks.
 const SPIN: Duration = Duration::from_millis(50);
 const NAP: Duration = Duration::from_micros(100);

@@ -4,11 +4,10 @@
 
 ENTRY {
     Memory memory(parameters);
-    stage_codebook<Gate>();
-    stage_codebook<Up>();
     memory.wait();
     const Batch batch = Batch::of_block(memory);
     if (batch.count == 0) return;
+    start_codebooks<Gate, Up>();
     const u32 tile = block_x() * WARPS + warp();
     const Place gate{WEIGHTS, batch.blob}, up{present(BATCHES) ? WEIGHTS : UP_WEIGHTS, batch.blob + UP_AT};
     const float gate_factor = factor_of<Gate>(memory, gate), up_factor = factor_of<Up>(memory, up);

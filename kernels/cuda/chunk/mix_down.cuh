@@ -3,8 +3,7 @@
 
 ENTRY {
     Memory memory(parameters);
-    stage_codebook<Down>();
-    stage_codebook<Inject>();
+    start_codebooks<Down, Inject>();
     memory.wait();
     const u32 first = block_y() * TOKENS, count = smaller(TOKENS, memory.control.tokens - first), tile = 2 * (block_x() * WARPS + warp());
     Activations<Down::COLUMNS> activations(memory, NORMALISED, count, [&](u32 token) { return first + token; });

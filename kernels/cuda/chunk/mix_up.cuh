@@ -5,7 +5,7 @@ constexpr u32 PARTS = WARPS / STREAMS, SPAN = 32 * PARTS, GATES_ROW = 32 * WARPS
 
 ENTRY {
     Memory memory(parameters);
-    stage_codebook<Up>();
+    start_codebooks<Up>();
     memory.wait();
     const u32 first = block_y() * TOKENS, count = smaller(TOKENS, memory.control.tokens - first), start = block_x() * SPAN;
     const u32 tile = (warp() / PARTS * WIDTH + start) / 16 + warp() % PARTS * 2;

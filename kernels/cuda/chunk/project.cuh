@@ -4,10 +4,10 @@
 
 ENTRY {
     Memory memory(parameters);
-    stage_codebook<Weights>();
     memory.wait();
     const Batch batch = Batch::of_block(memory);
     if (batch.count == 0) return;
+    start_codebooks<Weights>();
     const u32 tile = 2 * (block_x() * WARPS + warp());
     const Place matrix{WEIGHTS, batch.blob + MATRIX_AT};
     const float factor = SCALE * factor_of<Weights>(memory, matrix);

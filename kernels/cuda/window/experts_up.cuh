@@ -8,7 +8,6 @@ ENTRY {
     Memory memory(parameters);
     const u32 part = block_x(), rank = block_y(), token = block_z();
     u32* chosen = shared_at<u32>(CHOSEN_AT);
-    stage_codebooks<Gate, Up>();
     memory.wait();
     u32 slot = present(SLOTS) ? memory.load<u32>(SLOTS, token * USED + rank) : 0;
     if (token > 0 && token >= memory.control.tokens) return;
@@ -20,13 +19,12 @@ ENTRY {
         slot = *chosen;
     }
     if (!is_here(memory, slot)) return;
+    start_codebooks<Gate, Up>();
     const u64 blob = (u64)slot * EXPERT_BYTES;
     SplitProduct<Gate, RUN, 1> gate(memory, {EXPERT_BLOBS, blob}, part, shared_at<float>(SUMS_AT), shared_at<u8>(STAGED_AT));
     SplitProduct<Up, RUN, 1> up(memory, {EXPERT_BLOBS, blob + UP_AT}, part, shared_at<float>(SUMS_AT) + gate.SUMS, shared_at<u8>(STAGED_AT) + gate.STAGED_BYTES);
-    if (FETCHES_DOWN == 1) memory.prefetch_share(EXPERT_BLOBS, blob + DOWN_AT, EXPERT_BYTES - DOWN_AT, part, gate.BLOCKS);
     if (!present(SLOTS) && warp() == 0 && part == 0 && rank == 0) store_choices(memory, token, choice);
     multiply_all([&](u32, u32 column) { return memory.load_halves(INPUT, token * Gate::COLUMNS + column); }, gate, up);
-    if (FETCHES_DOWN == 2) memory.prefetch_share(EXPERT_BLOBS, blob + DOWN_AT, EXPERT_BYTES - DOWN_AT, part, gate.BLOCKS);
     NO_UNROLL for (u32 i = thread_index(); i < gate.values(); i += THREADS)
         memory.store_half(HIDDEN, (token * USED + rank) * Gate::ROWS + gate.row_of(i), silu(gate.result(i)) * up.result(i));
 }

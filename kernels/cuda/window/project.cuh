@@ -14,7 +14,7 @@ template <class M, u32 RUN> DEVICE bool plain(Memory& memory, u32& block, u32 ma
     using Product = SplitProduct<M, RUN, TOKENS>;
     if (block >= Product::BLOCKS) return block -= Product::BLOCKS, false;
     Product product(memory, {matrix}, block, shared_at<float>(SUMS_AT), shared_at<u8>(STAGED_AT));
-    stage_codebooks<M>();
+    start_codebooks<M>();
     memory.wait();
     multiply_all(input_of<M>(memory), product);
     NO_UNROLL for (u32 i = thread_index(); i < product.values(); i += THREADS)
@@ -27,7 +27,7 @@ template <class Gate, class Up, u32 RUN> DEVICE bool gated(Memory& memory, u32& 
     if (block >= Product::BLOCKS) return block -= Product::BLOCKS, false;
     Product gate(memory, {gate_matrix}, block, shared_at<float>(SUMS_AT), shared_at<u8>(STAGED_AT));
     SplitProduct<Up, RUN, TOKENS> up(memory, {up_matrix}, block, shared_at<float>(SUMS_AT) + Product::SUMS, shared_at<u8>(STAGED_AT) + Product::STAGED_BYTES);
-    stage_codebooks<Gate, Up>();
+    start_codebooks<Gate, Up>();
     memory.wait();
     multiply_all(input_of<Gate>(memory), gate, up);
     NO_UNROLL for (u32 i = thread_index(); i < gate.values(); i += THREADS)

@@ -5,7 +5,7 @@
 ENTRY {
     Memory memory(parameters);
     SplitProduct<Weights, RUN, TOKENS> product(memory, {WEIGHTS}, block_x(), shared_at<float>(SUMS_AT), shared_at<u8>(STAGED_AT));
-    stage_codebooks<Weights>();
+    start_codebooks<Weights>();
     memory.wait();
     TileUpdate<1, TOKENS> update(memory, 0, block_x());
     update.load();

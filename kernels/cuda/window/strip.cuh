@@ -103,6 +103,7 @@ template <class M, u32 RUN, u32 TOKENS> class SplitProduct {
   public:
     static constexpr u32 TILES = larger(RUN, 1), BLOCKS = divide_up(TILES_OF<M>, TILES), TILE_VALUES = 16 * TOKENS;
     static constexpr u32 SUMS = WARPS * TILES * TILE_VALUES, STAGED_BYTES = RUN * StagedWeights<M, THREADS>::STRIDE;
+    static constexpr bool COPIES_TO_SHARED = RUN > 0 || M::CODEBOOK_BYTES > 0;
 
     DEVICE SplitProduct(Memory& memory, Place matrix, u32 block, float* sums, u8* room)
         : first_tile(block * TILES), tiles(TILES == 1 ? 1 : smaller(TILES, TILES_OF<M> - first_tile)),
@@ -131,7 +132,7 @@ template <class M, u32 RUN, u32 TOKENS> class SplitProduct {
 // The whole block takes its products through all their tiles.
 template <class Source, class... Products> DEVICE void multiply_all(Source activations, Products&... products) {
     const auto with = [&](auto... strips) {
-        if constexpr ((Products::STAGED_BYTES + ...) > 0) {
+        if constexpr ((Products::COPIES_TO_SHARED || ...)) {
             wait_for_copies<0>();
             sync_block();
         }

@@ -4,7 +4,7 @@ use super::kernel::{Kernel, product_flops};
 use super::lowering::Lowering;
 use super::offload::Exchange;
 use super::products::{self, Gated, ROUTED_SCALE, panel_kernel};
-use super::tuning::{Panel, Split, knob, staged_tile_bytes};
+use super::tuning::{Panel, Split, staged_tile_bytes};
 use super::{Call, Calls, Unsupported, require, require_at_most, require_multiple};
 use crate::weights::layout::{expert_bytes, matrix_bytes, tiles};
 use strata_plan::op::{FeedForward, Product, Routed};
@@ -98,7 +98,7 @@ impl Experts<'_> {
         let small: Vec<_> = [self.router].into_iter().chain(self.dense_gate).collect();
         let route = products::window_project(lowering, op.input, &small, self.gated, 1.0, 1)?;
 
-        // Each block has one token, so the kernels are the same for every window.
+        // Each block has one token, whatever the window.
         let one_token = |name, file, split: Split| {
             let kernel = lowering.kernel(name, file, 32 * split.warps).registers(split.registers);
             self.blobs(kernel, "EXPERT_BLOBS")
@@ -107,13 +107,10 @@ impl Experts<'_> {
                 .constant("SLOT_COUNT", self.count())
         };
         let capacity = lowering.pass.capacity;
-        let run = lowering.tuning.run(&[gate, up], tiles(gate) * used * capacity).min(knob("UPRUN", 8));
-        let mut split = lowering.tuning.split(&[gate, up], if run > 0 { 0 } else { 2 }, tiles(gate) * used, 1);
-        if knob("EUW", 0) > 0 {
-            split.warps = knob("EUW", 0);
-        }
+        let run = lowering.tuning.run(&[gate, up], tiles(gate) * used * capacity);
+        let split = lowering.tuning.split(&[gate, up], if run > 0 { 0 } else { 2 }, tiles(gate) * used, 1);
         let slots = exchange.map_or(routed.chosen, |exchange| exchange.slots);
-        let routes_apart = exchange.is_some() || lowering.pass.capacity >= knob("APART", 2);
+        let routes_apart = exchange.is_some() || capacity > 1;
         let gate_up = one_token("experts_up", "window/experts_up", split);
         let gate_up = match routes_apart {
             true => gate_up.read("SLOTS", slots).line(
@@ -130,7 +127,6 @@ impl Experts<'_> {
             .shared("CHOSEN_AT", 4)
             .constant("RUN", run)
             .shared("STAGED_AT", run * (staged_tile_bytes(gate) + staged_tile_bytes(up)))
-            .constant("FETCHES_DOWN", if capacity == 1 { knob("FD1", 1) } else { knob("FDW", 0) })
             .shared("SUMS_AT", 2 * run.max(1) * 64 * split.warps)
             .streams(Extent::per_token(used * self.down_offset() as u32))
             .flops(self.gate_up_flops())
@@ -139,7 +135,7 @@ impl Experts<'_> {
         let dense_down = op.dense.as_ref().map(|dense| dense.down);
         let networks = used + u32::from(dense_down.is_some());
         let shapes: Vec<_> = (0..used).map(|_| down).chain(dense_down.map(|matrix| matrix.shape)).collect();
-        let run = lowering.tuning.run(&shapes, tiles(down) * capacity * knob("DX", 1)).min(knob("DOWNRUN", 8));
+        let run = lowering.tuning.run(&shapes, tiles(down) * capacity);
         let mut split = Split { warps: networks, ..lowering.tuning.split(&shapes, 1, 1, 1) };
         split.registers += 16;
         let mut sum = one_token("experts_down", "window/experts_down", split)

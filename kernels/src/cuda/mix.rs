@@ -2,7 +2,7 @@
 
 use super::lowering::Lowering;
 use super::products::{panel_kernel, window_kernel};
-use super::tuning::{Split, knob};
+use super::tuning::Split;
 use super::{Calls, require_at_most, require_multiple, rows};
 use crate::weights::layout::tiles;
 use strata_plan::Extent;
@@ -22,7 +22,7 @@ fn window(lowering: &mut Lowering, op: &Mix) -> Calls {
     let down_tiles = tiles(op.down.shape) + u32::from(inject.is_some());
     let down_shapes: Vec<_> = [op.down].into_iter().chain(inject).map(|matrix| matrix.shape).collect();
     let steps = width.div_ceil(128);
-    let slices = steps.div_ceil(if tokens == 1 { knob("MIXW1", 10) } else { knob("MIXWW", 10) });
+    let slices = lowering.tuning.stream_slices(steps);
     let partial = lowering.scratch("low-rank sums", Extent::per_token(streams * slices * down_tiles * 64));
     let squares = lowering.scratch("squares", Extent::per_token(streams * slices * 4));
     let kernel = |name, file, split| {
@@ -71,12 +71,10 @@ fn chunk(lowering: &mut Lowering, op: &Mix) -> Calls {
     let low_rank = lowering.scratch("low-rank values", Extent::per_token(2 * rank));
     let norm = rows::norm(lowering, op.input, op.gain, op.epsilon, normalised)?;
 
-    // All rows in one block where they fit, so that the residual is read once.
     let inject = op.inject.map(|product| product.matrix);
     let shapes: Vec<_> = [op.down].into_iter().chain(inject).map(|matrix| matrix.shape).collect();
     let warps = rank / 32 + u32::from(inject.is_some());
-    let blocks = warps.div_ceil(knob("MDW", 12));
-    let panel = lowering.tuning.panel(&shapes, warps.div_ceil(blocks).max(4), knob("MDT", 64), 255);
+    let panel = lowering.tuning.flat_panel(&shapes, warps);
     let down = panel_kernel(lowering, "chunk_mix_down", "chunk/mix_down", panel, false)
         .shared("STAGES_AT", panel.stage_bytes())
         .matrix("Down", "DOWN", op.down)
@@ -85,14 +83,10 @@ fn chunk(lowering: &mut Lowering, op: &Mix) -> Calls {
         .read("NORMALISED", normalised)
         .write("LOW_RANK", low_rank)
         .write("STREAM_WEIGHTS", op.inject.map(|product| product.output))
-        .launch(blocks, lowering.blocks(1, panel.tokens), 1)?;
+        .launch(warps.div_ceil(panel.warps), lowering.blocks(1, panel.tokens), 1)?;
 
-    let parts = (knob("MUW", 8) / streams).max(1);
-    let panel = if knob("MUT", 64) == 64 {
-        lowering.tuning.small_panel(&[op.up.shape], streams * parts)
-    } else {
-        lowering.tuning.panel(&[op.up.shape], streams * parts, 128, 255)
-    };
+    let parts = 8 / streams;
+    let panel = lowering.tuning.small_panel(&[op.up.shape], streams * parts);
     let gate_bytes = 2 * panel.tokens * (32 * panel.warps + 8);
     let up = panel_kernel(lowering, "chunk_mix_up", "chunk/mix_up", panel, false)
         .shared("STAGES_AT", panel.stage_bytes().max(gate_bytes))

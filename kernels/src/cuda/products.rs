@@ -2,7 +2,7 @@
 
 use super::kernel::Kernel;
 use super::lowering::Lowering;
-use super::tuning::{Panel, Split, knob, staged_tile_bytes};
+use super::tuning::{Panel, Split, staged_tile_bytes};
 use super::{Call, Calls, Unsupported, require_multiple};
 use crate::weights::layout::{Layout, tiles};
 use strata_plan::op::{Matrix, Product, Shape, Update};
@@ -33,7 +33,7 @@ pub fn project_add(lowering: &mut Lowering, input: BufferId, matrix: Matrix, upd
         return Ok(vec![product, combine(lowering, update, Some(output), None, None)?]);
     }
     let split = lowering.tuning.split(&[matrix.shape], 1, tiles(matrix.shape), 1);
-    let run = lowering.tuning.run(&[matrix.shape], 1).min(knob("ADDRUN", 0));
+    let run = lowering.tuning.run(&[matrix.shape], 1);
     let call = window_kernel(lowering, "project_add", "window/project_add", split)
         .matrix("Weights", "WEIGHTS", matrix)
         .read("INPUT", input)

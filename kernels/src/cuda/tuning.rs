@@ -5,6 +5,8 @@ use crate::weights::layout::Layout;
 use strata_plan::op::Shape;
 use strata_plan::{Device, WeightType};
 
+const SMALL_PANEL_TOKENS: u32 = 64;
+
 #[derive(Clone, Copy, Debug)]
 pub struct Tuning {
     pub mma_depth: u32,
@@ -39,10 +41,6 @@ impl Panel {
     }
 }
 
-pub fn knob(name: &str, default: u32) -> u32 {
-    std::env::var(name).ok().and_then(|value| value.parse().ok()).unwrap_or(default)
-}
-
 impl Tuning {
     pub fn of(device: &Device) -> Self {
         let (mma_depth, threads_per_multiprocessor) = match device.arch {
@@ -65,31 +63,28 @@ impl Tuning {
     pub fn split(&self, shapes: &[Shape], held: u32, tiles: u32, tokens: u32) -> Split {
         let steps = shapes.iter().map(|shape| shape.columns.div_ceil(128)).max().unwrap_or(1);
         let widest = shapes.iter().map(|shape| slot_registers(shape.format)).max().unwrap_or(0);
-        let most = if widest > 32 {
-            8
-        } else if tiles <= self.multiprocessors {
-            20
-        } else if steps > 20 {
-            16
-        } else {
-            knob("MANYW", 10)
+        let most = match () {
+            _ if widest > 32 => 8,
+            _ if tiles <= self.multiprocessors => 20,
+            _ if steps > 20 => 16,
+            _ => 10,
         };
         let own_steps = steps.div_ceil(most);
         let weight_registers = 32 / held.max(1);
         let activations = 16 * (own_steps * tokens).div_ceil(8);
-        let registers = (held * widest.max(weight_registers)).max(widest).max(knob("MINR", 32)) + activations + 16;
+        let registers = (held * widest.max(weight_registers)).max(widest).max(32) + activations + 16;
         Split { warps: steps.div_ceil(own_steps), registers: registers.next_multiple_of(8), weight_registers }
     }
 
     /// How many tiles of each of `shapes` a block stages in shared memory, or 0 if it had better hold one in registers.
-    /// The launch has `units` such sets of one tile each; it is best if they all run at once.
+    /// The launch has `units` such sets of one tile each. Small blocks do best, unless two sets each save a second wave.
     pub fn run(&self, shapes: &[Shape], units: u32) -> u32 {
         let bytes: u32 = shapes.iter().map(|shape| staged_tile_bytes(*shape)).sum();
         if !self.async_copy || bytes > self.shared_bytes / 3 {
             return 0;
         }
-        let wanted = units.div_ceil(knob("BPS", 4) * self.multiprocessors);
-        wanted.min(self.shared_bytes * 10 / knob("SDIV", 46) / bytes).clamp(1, 8)
+        let wave = 3 * self.multiprocessors;
+        if (wave + 1..=2 * wave).contains(&units) && 2 * bytes <= self.shared_bytes / 4 { 2 } else { 1 }
     }
 
     /// Many tokens for each decoded weight, with the multiprocessor to itself.
@@ -97,8 +92,8 @@ impl Tuning {
         let roomy = self.shared_bytes > 96 << 10
             && self.mma_depth == 16
             && shapes.iter().all(|shape| shape.format != WeightType::F32);
-        if roomy && warps_wanted >= 8 && knob("DTOK", 128) == 128 {
-            return self.panel(shapes, knob("DWARPS", 8), 128, 255);
+        if roomy && warps_wanted >= 8 {
+            return self.panel(shapes, 8, 128, 255);
         }
         self.small_panel(shapes, warps_wanted.clamp(4, 8))
     }
@@ -106,33 +101,33 @@ impl Tuning {
     /// Fewer tokens and two blocks side by side, so that one works while the other starts or ends.
     pub fn small_panel(&self, shapes: &[Shape], warps: u32) -> Panel {
         let widest = shapes.iter().map(|shape| slot_registers(shape.format)).max().unwrap_or(0);
-        self.panel(
-            shapes,
-            warps,
-            64,
-            if widest <= knob("SMALLW", 10) {
-                128
-            } else if widest <= 32 {
-                168
-            } else {
-                255
-            },
-        )
+        let registers = match widest {
+            ..=10 => 128,
+            11..=32 => 168,
+            _ => 255,
+        };
+        self.panel(shapes, warps, SMALL_PANEL_TOKENS, registers)
     }
 
     /// Experts see few tokens each, so their batches are small.
     pub fn expert_panel(&self, shapes: &[Shape]) -> Panel {
-        if knob("ETOK", 64) == 128 {
-            self.panel(shapes, 8, 128, 255)
-        } else {
-            self.small_panel(shapes, knob("EWARPS", 8))
-        }
+        self.small_panel(shapes, 8)
     }
 
-    pub fn panel(&self, shapes: &[Shape], warps: u32, tokens: u32, registers: u32) -> Panel {
+    /// For a matrix of few rows and many columns: all rows in one block where they fit, so that the input is read once.
+    pub fn flat_panel(&self, shapes: &[Shape], warps_wanted: u32) -> Panel {
+        self.panel(shapes, warps_wanted.div_ceil(warps_wanted.div_ceil(12)).max(4), SMALL_PANEL_TOKENS, 255)
+    }
+
+    /// Into how many blocks a window's hyper-connection cuts one stream, at a warp for each of its `steps`.
+    pub fn stream_slices(&self, steps: u32) -> u32 {
+        steps.div_ceil(10)
+    }
+
+    fn panel(&self, shapes: &[Shape], warps: u32, tokens: u32, registers: u32) -> Panel {
         let blocks = (REGISTER_FILE / (32 * warps * registers)).max(1);
         let tables = shapes.iter().map(|shape| staged_codebook_bytes(shape.format)).sum::<u32>() + 2048;
-        let stages = ((self.shared_bytes / blocks).saturating_sub(tables) / (256 * tokens)).clamp(2, knob("STAGES", 3));
+        let stages = ((self.shared_bytes / blocks).saturating_sub(tables) / (256 * tokens)).clamp(2, 3);
         Panel { warps, tokens, stages, registers }
     }
 }
