@@ -29,9 +29,10 @@ template <class M> DEVICE void copy_codebook() {
 }
 
 // The whole block starts copying the types' codebooks. It waits for its copies and passes a barrier before it decodes.
-template <class... M> DEVICE void start_codebooks() {
-    (copy_codebook<M>(), ...);
-    if ((M::CODEBOOK_BYTES + ...) > 0) close_copy_batch();
+template <class First, class Second = First> DEVICE void start_codebooks() {
+    copy_codebook<First>();
+    if (First::CODEBOOK_BYTES == 0 || First::CODEBOOK_AT != Second::CODEBOOK_AT) copy_codebook<Second>();
+    if (First::CODEBOOK_BYTES + Second::CODEBOOK_BYTES > 0) close_copy_batch();
 }
 
 template <class... M> DEVICE void stage_codebooks() {

@@ -16,10 +16,8 @@ use strata_generate::{Capacities, Fault, Gauges, MemoryUse, Model};
 use strata_plan::abi::Shortlist;
 use strata_plan::{ProgramKind, Role};
 
-/// On a GPU, a chunk of a few tokens takes about as long as this many windows.
-const WINDOWS_PER_CHUNK: usize = 2;
-/// The same when experts are on the host: a chunk moves all its misses over the link, and then the slots it borrowed.
-const WINDOWS_PER_STREAMED_CHUNK: usize = 12;
+/// On a GPU, a chunk of a few tokens takes about as long as this many windows: its products leave most of the card idle.
+const WINDOWS_PER_CHUNK: usize = 12;
 
 pub struct Session {
     pub executor: Executor,
@@ -136,8 +134,7 @@ impl Model for Session {
     fn feed(&mut self, tokens: &[u32]) -> Result<(), Fault> {
         let (chunk, window) = (self.capacities.chunk as usize, self.capacities.window as usize);
         // A window also computes logits, which on a CPU is never worth it.
-        let windows = if self.executor.tiers.is_empty() { WINDOWS_PER_CHUNK } else { WINDOWS_PER_STREAMED_CHUNK };
-        let most_by_windows = if self.executor.gpus.cards.is_empty() { 0 } else { windows * window };
+        let most_by_windows = if self.executor.gpus.cards.is_empty() { 0 } else { WINDOWS_PER_CHUNK * window };
         for piece in tokens.chunks(chunk.max(1)) {
             if piece.len() > most_by_windows {
                 self.chunk(piece)?;

@@ -3,6 +3,7 @@
 mod advice;
 mod choices;
 mod experts;
+mod pinning;
 mod report;
 mod search;
 
@@ -164,6 +165,7 @@ impl<'a> Fitter<'a> {
         if let Experts::Offloaded(slots) = self.experts {
             place_experts(&mut layout.plan, slots);
         }
+        pinning::pin_conversations(&mut layout.plan);
         let ledger = Ledger::new(&layout.plan, self.request.settings.machine.disk);
         Ok(Trial { choice: Choice { chunk: layout.chunk, ..choice }, layout, ledger })
     }

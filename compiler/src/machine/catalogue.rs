@@ -23,6 +23,7 @@ pub struct DriverCosts {
     pub stack_bytes: u32,
     module_kib: u64,
     graph_step_kib: u64,
+    margin_mib: u64,
 }
 
 #[derive(Deserialize)]
@@ -88,7 +89,7 @@ impl Catalogue {
     /// What the driver takes on `device` for its context, thread stacks, modules and graphs.
     pub fn driver_bytes(&self, device: &Device, stack_bytes: u32, modules: usize, graph_steps: usize) -> u64 {
         let threads = self.architecture(device.arch).map_or(0, |known| known.threads_per_multiprocessor);
-        self.driver.context_mib * MIB
+        (self.driver.context_mib + self.driver.margin_mib) * MIB
             + u64::from(device.multiprocessors) * threads * u64::from(stack_bytes)
             + (modules as u64 * self.driver.module_kib + graph_steps as u64 * self.driver.graph_step_kib) * KIB
     }

@@ -180,6 +180,6 @@ mod tests {
     #[test]
     fn an_empty_context_on_an_h100_takes_what_was_measured() {
         let (devices, _) = resolve(&machine("h100", options::Os::Linux), None).unwrap();
-        assert_eq!(CATALOGUE.driver_bytes(&devices[0], CATALOGUE.driver.stack_bytes, 0, 0), 526 * MIB);
+        assert_eq!(CATALOGUE.driver_bytes(&devices[0], CATALOGUE.driver.stack_bytes, 0, 0), (526 + 64) * MIB);
     }
 }
