@@ -14,7 +14,7 @@ pub(super) fn check_slots(plan: &Plan, slots: &Buffer) -> Verdict {
     require!(matches!(experts.role, Role::Weight(_)), Role, "it holds copies of {name}, which is no weight");
     require!(!matches!(place(plan, experts), Place::Gpu { .. }), Owner, "it holds copies of {name}, which is on a GPU");
     require!(
-        size > 0 && size % 16 == 0 && experts.bytes % size == 0 && slots.bytes % size == 0,
+        size > 0 && size.is_multiple_of(16) && [experts, slots].iter().all(|each| each.bytes.is_multiple_of(size)),
         Bounds,
         "its slots of {size} bytes must be a multiple of 16, and divide its {} bytes and the {} of {name}",
         slots.bytes,

@@ -80,6 +80,13 @@ fn from_disk_on_the_emulator() {
     assert!(converse(&built).0 > 0);
 }
 
+/// The cache that a chunk stages lies over the slots too.
+#[test]
+#[ignore = "slow"]
+fn with_a_paged_cache_on_the_emulator() {
+    assert!(converse(&offloaded("--expert-slots 5 --kv-resident 64")).0 > 0);
+}
+
 #[test]
 #[ignore = "slow"]
 fn drafts_and_rejected_tokens_on_the_emulator() {
