@@ -12,7 +12,7 @@ use crate::staged::Staged;
 use crate::{Error, Result};
 use header::{Piece, Record};
 use rayon::prelude::*;
-use render::{Renderer, is_zero, room};
+use render::{Renderer, is_zero, read_finite, room};
 use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
@@ -132,11 +132,12 @@ pub(crate) fn stem(model: &Model, pack: usize) -> String {
 
 /// A table is too large to read at build, but an unfinished download leaves holes that a few samples find.
 fn has_blank_sample(table: &Tensor) -> Result<bool> {
-    let mut sample = [0; TABLE_SAMPLE_BYTES as usize];
+    let block_bytes = u64::from(table.format.block().1);
+    let mut sample = vec![0; TABLE_SAMPLE_BYTES.next_multiple_of(block_bytes).min(table.bytes) as usize];
     // In a small table, the padding at the end could be a whole sample.
-    let count = TABLE_SAMPLES.min(table.bytes / (16 * TABLE_SAMPLE_BYTES));
+    let count = (table.bytes / (16 * TABLE_SAMPLE_BYTES)).clamp(1, TABLE_SAMPLES);
     for index in 0..count {
-        table.read_at(table.bytes / count * index, &mut sample)?;
+        read_finite(table, table.bytes / block_bytes / count * index * block_bytes, &mut sample)?;
         if is_zero(&sample) {
             return Ok(true);
         }

@@ -109,6 +109,7 @@ impl Renderer {
         if let Some(factors) = &part.factors {
             let factors = floats(factors)?;
             let factor = factors.get(blob as usize).unwrap_or(&factors[0]);
+            window.blank |= *factor == 0.0;
             tail[(factor_offset(*shape) - tile_count * tile_bytes) as usize..][..4]
                 .copy_from_slice(&factor.to_le_bytes());
         }
@@ -125,7 +126,7 @@ fn floats(tensor: &Tensor) -> Result<Vec<f32>> {
     Ok(values)
 }
 
-fn read_finite(tensor: &Tensor, offset: u64, blocks: &mut [u8]) -> Result<()> {
+pub(super) fn read_finite(tensor: &Tensor, offset: u64, blocks: &mut [u8]) -> Result<()> {
     tensor.read_at(offset, blocks)?;
     let Some(block) = first_non_finite(tensor.format, blocks) else { return Ok(()) };
     let at = tensor.offset + offset + block as u64 * u64::from(tensor.format.block().1);

@@ -210,6 +210,27 @@ fn a_scale_that_is_not_finite_is_named_and_leaves_no_file() {
 }
 
 #[test]
+fn a_small_table_and_a_matrix_factor_are_checked_too() {
+    const TABLE: &str = "per_layer_token_embd.weight";
+    let prepare = |name: &str, tensor: Tensor| {
+        let (folder, mut file) = (tempdir().unwrap(), Gguf::model());
+        file.tensors.insert(name.into(), tensor);
+        let path = file.write(folder.path(), "model.gguf");
+        (pack::prepare(&Model::open(&path, None).unwrap(), folder.path(), &|_| {}), path)
+    };
+    let table = Gguf::model().tensor(TABLE).clone();
+    for (name, tensor, words) in [
+        (TABLE, Tensor { data: Vec::new(), ..table.clone() }, "per_layer_token_embd.weight has a long run"),
+        ("blk.1.ffn_up_exps.scale", Tensor::floats(&[1], &[0.0]), "blk.1.experts has a long run"),
+    ] {
+        let warnings = prepare(name, tensor).0.unwrap().warnings;
+        assert!(warnings.concat().contains(words), "{warnings:?}");
+    }
+    let (result, path) = prepare(TABLE, Tensor { data: vec![0x00, 0x7c], ..table });
+    assert_bad_file(result, &path, "tensor per_layer_token_embd.weight has a value or a scale that is not finite");
+}
+
+#[test]
 fn an_unfinished_download_is_named_at_every_build() {
     for (name, kept_bytes, words) in [
         ("blk.1.ffn_down_exps.weight", 50_000, "blk.1.experts has a long run of zero bytes"),
