@@ -4,6 +4,7 @@ mod bad_files;
 mod drafts;
 mod editor;
 mod layouts;
+mod mutations;
 mod packs;
 
 use std::path::{Path, PathBuf};

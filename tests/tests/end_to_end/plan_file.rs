@@ -1,6 +1,6 @@
 //! The plan's reader, against files that are put together here as `docs/plan-format.md` says.
 
-use crate::support::{Random, cpu_plan, gpu_plan};
+use crate::support::{Random, cpu_plan, gpu_plan, offloaded_plan, paged_plan};
 use strata_plan::file::{FORMAT_VERSION, FileError, decode, encode};
 use strata_plan::{Plan, verify};
 
@@ -79,28 +79,36 @@ fn only_optional_sections_may_be_unknown_and_none_may_be_missing() {
     changes.into_iter().for_each(|change| assert!(matches!(decoded(change), Err(FileError::Malformed(_)))));
 }
 
+fn originals() -> [Vec<Section>; 4] {
+    [cpu_plan(), gpu_plan(90), offloaded_plan(5), paged_plan(1024)].each_ref().map(sections)
+}
+
 /// Replaces numbers in the body with extreme ones and mends the hashes, so that they reach the verifier.
-fn fuzz(seeds: std::ops::Range<u64>) {
-    let (originals, mut verdicts) = ([sections(&cpu_plan()), sections(&gpu_plan(90))], [0; 3]);
-    for seed in seeds {
-        let mut random = Random(seed);
-        let mut sections = originals[random.below(2)].clone();
-        for _ in 0..=random.below(3) {
-            let body = &mut sections[0].bytes;
-            let start = random.below(body.len());
-            let length = body[start..].iter().take_while(|&&byte| byte >= 0x80).count() + 1;
-            let bit = 1u64 << random.below(33);
-            let mut value = random.pick([0, 1, 2, bit, bit - 1, u32::MAX.into(), u64::MAX]).unwrap();
-            let mut varint = Vec::new();
-            while value >= 0x80 {
-                varint.push(value as u8 | 0x80);
-                value >>= 7;
-            }
-            body.splice(start..(start + length).min(body.len()), varint.into_iter().chain([value as u8]));
+fn mutant(originals: &[Vec<Section>], seed: u64) -> Vec<u8> {
+    let mut random = Random(seed);
+    let mut sections = originals[random.below(originals.len())].clone();
+    for _ in 0..=random.below(3) {
+        let body = &mut sections[0].bytes;
+        let start = random.below(body.len());
+        let length = body[start..].iter().take_while(|&&byte| byte >= 0x80).count() + 1;
+        let bit = 1u64 << random.below(33);
+        let mut value = random.pick([0, 1, 2, bit, bit - 1, u32::MAX.into(), u64::MAX]).unwrap();
+        let mut varint = Vec::new();
+        while value >= 0x80 {
+            varint.push(value as u8 | 0x80);
+            value >>= 7;
         }
-        let verdict = std::panic::catch_unwind(|| {
-            decode(&seal(&sections)).map_or(0, |plan| 1 + usize::from(verify(&plan).is_ok()))
-        });
+        body.splice(start..(start + length).min(body.len()), varint.into_iter().chain([value as u8]));
+    }
+    seal(&sections)
+}
+
+fn fuzz(seeds: std::ops::Range<u64>) {
+    let (originals, mut verdicts) = (originals(), [0; 3]);
+    for seed in seeds {
+        let file = mutant(&originals, seed);
+        let verdict =
+            std::panic::catch_unwind(|| decode(&file).map_or(0, |plan| 1 + usize::from(verify(&plan).is_ok())));
         verdicts[verdict.unwrap_or_else(|_| panic!("seed {seed} panicked"))] += 1;
     }
     println!("unreadable, rejected and accepted: {verdicts:?}");
