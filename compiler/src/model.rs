@@ -80,6 +80,10 @@ impl Model {
         layer_of_last_update.map_or(0, |layer| layer + 1)
     }
 
+    pub fn has_routed_experts(&self) -> bool {
+        self.graph.programs[0].operations.iter().any(|operation| operation.op.routed().is_some())
+    }
+
     pub fn has_draft(&self) -> bool {
         self.graph.packs.len() > 1
     }

@@ -30,6 +30,12 @@ pub enum Op {
     KeepHidden(KeepHidden),
 }
 
+impl Op {
+    pub fn routed(&self) -> Option<&Routed> {
+        if let Self::FeedForward(op) = self { op.routed.as_ref() } else { None }
+    }
+}
+
 /// A repacked matrix's type and size. It maps `columns` inputs, a multiple of 32, to `rows` outputs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Shape {

@@ -31,6 +31,9 @@ pub enum ProgramKind {
     /// Guesses the token after the one at its position, which is the conversation's end or follows an earlier
     /// guess. Leaves logits and a shortlist in row 0, and no trace that a later window or chunk can see.
     Draft,
+    /// Computes one layer's picks from the slots of a GPU that does nothing else. The host starts it while it serves a
+    /// window, after writing inputs, weights, each pick's slot and zero sums to a [`crate::Mailbox`] of the peer's own.
+    Peer,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

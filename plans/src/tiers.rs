@@ -1,6 +1,7 @@
 //! Routed experts that live on the host, with copies of some in a GPU's [`crate::Role::Slots`].
 
 use crate::abi::MAX_WINDOW;
+use crate::{BufferId, Place, Plan, Program, Role};
 use serde::{Deserialize, Serialize};
 
 /// Work that the host does at its place in a GPU's queue, for one layer. Only the host knows what the slots hold.
@@ -56,6 +57,8 @@ impl Mailbox {
     pub const ORDER_PULL: u32 = 2 << 16;
     pub const ORDER_LEAVE: u32 = 4 << 16;
     pub const ORDER_SLOT: u32 = 0xffff;
+    /// A peer's order is just a slot, or this.
+    pub const NO_SLOT: u32 = u32::MAX;
 
     /// f32 `[MAX_WINDOW][width]`.
     pub fn sums(self) -> u64 {
@@ -68,5 +71,15 @@ impl Mailbox {
 
     fn values(self) -> u64 {
         u64::from(MAX_WINDOW) * u64::from(self.width)
+    }
+}
+
+impl Plan {
+    /// The slots and the mailbox of a [`crate::ProgramKind::Peer`]. The buffers that its steps name must exist.
+    pub fn peer_buffers(&self, program: &Program) -> Option<(BufferId, BufferId)> {
+        let touched = || program.steps.iter().flat_map(|step| &step.accesses).map(|access| access.buffer);
+        let is_pinned = |id: BufferId| self.arenas[self.buffers[id.index()].arena as usize].place == Place::Pinned;
+        let slots = touched().find(|id| matches!(self.buffers[id.index()].role, Role::Slots { .. }));
+        slots.zip(touched().find(|&id| id != self.ports.control && is_pinned(id)))
     }
 }

@@ -3,8 +3,8 @@
 use crate::driver::{Context, Driver, DriverError, Event, Function, FunctionAttribute, OpenDriver, Stream};
 use crate::error::{Error, Result};
 use crate::machine::{self, Card};
-use std::collections::HashMap;
 use std::collections::hash_map::Entry;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 use strata_plan::{Action, Kernel, Plan, ProgramKind, Queue};
@@ -84,7 +84,7 @@ pub struct Gpus {
     pub cards: Vec<Card>,
     pub driver_version: u32,
     /// By device and stream. Every device has stream 0.
-    lanes: HashMap<(u32, u32), Lane>,
+    lanes: BTreeMap<(u32, u32), Lane>,
     functions: HashMap<(Context, u32), Function>,
     /// The events that a GPU signals, each with the lane that does.
     events: HashMap<u32, (Event, Lane)>,
@@ -178,8 +178,15 @@ impl Gpus {
         self.events.get(&event)
     }
 
+    /// In the order of the devices, since one that has failed may leave a later one waiting for ever.
     pub fn finish(&self) -> Result<()> {
         self.lanes().try_for_each(Lane::finish)
+    }
+
+    pub fn finish_queues(&self, queues: impl Iterator<Item = Queue> + Clone) -> Result<()> {
+        let is_named =
+            |&(device, stream): &(u32, u32)| queues.clone().any(|queue| queue == Queue::Gpu { device, stream });
+        self.lanes.iter().filter(|(key, _)| is_named(key)).try_for_each(|(_, lane)| lane.finish())
     }
 
     pub fn free_bytes(&self, device: u32) -> Result<u64> {

@@ -56,7 +56,7 @@ pub fn choose_cards(target: &Target, found: Vec<DeviceInfo>, wanted: &[String]) 
                 [card] => Err(format!("{needs}, and --devices gives it {card}; name another, or {advice}")),
                 _ => Err(format!("`{name}` in --devices does not name one GPU; this machine has {inventory}")),
             },
-            None => first_suitable(device, &cards, &chosen).ok_or_else(|| {
+            None => first_suitable(device, &cards, &chosen, &target.devices[index + 1..]).ok_or_else(|| {
                 let taken = cards.iter().any(|card| card.info.arch == device.cubin_arch);
                 let sharing = if taken { "share a card with --devices, or " } else { "" };
                 format!("{needs}, and this machine has {inventory}; {sharing}{advice}")
@@ -67,10 +67,14 @@ pub fn choose_cards(target: &Target, found: Vec<DeviceInfo>, wanted: &[String]) 
     Ok(chosen)
 }
 
-fn first_suitable<'a>(device: &Device, cards: &'a [Card], taken: &[Card]) -> Option<&'a Card> {
+/// Leaves the larger cards to any `later` device of the same architecture that needs more than this one.
+fn first_suitable<'a>(device: &Device, cards: &'a [Card], taken: &[Card], later: &[Device]) -> Option<&'a Card> {
     let free = cards.iter().filter(|card| taken.iter().all(|other| other.ordinal != card.ordinal));
-    free.filter(|card| card.info.arch == device.cubin_arch)
-        .min_by_key(|card| device.budget_bytes.saturating_sub(card.info.total_bytes))
+    let yields =
+        later.iter().any(|other| other.cubin_arch == device.cubin_arch && other.budget_bytes > device.budget_bytes);
+    free.filter(|card| card.info.arch == device.cubin_arch).min_by_key(|card| {
+        (device.budget_bytes.saturating_sub(card.info.total_bytes), yields.then_some(card.info.total_bytes >> 30))
+    })
 }
 
 /// Cubins run on any driver of their compiler's major version, or a later one.

@@ -59,6 +59,11 @@ impl Region {
         if let Base::Gpu { device, .. } = self.base { Some(device) } else { None }
     }
 
+    pub fn overlaps_on_host(self, other: Self) -> bool {
+        let range = |region: Self| region.host_address().map(|start| start..start + region.bytes as usize);
+        range(self).zip(range(other)).is_some_and(|(one, other)| one.start < other.end && other.start < one.end)
+    }
+
     pub fn is_writable(self) -> bool {
         !matches!(self.base, Base::Host { writable: false, .. })
     }

@@ -50,6 +50,7 @@ impl Job {
                 self.output.write(bytemuck::cast_slice(logits))?;
             }
         }
+        session.settle()?;
         self.output.publish()
     }
 }

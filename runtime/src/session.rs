@@ -3,7 +3,7 @@
 use crate::cli::Cli;
 use crate::driver::OpenDriver;
 use crate::error::{Error, Result};
-use crate::executor::Executor;
+use crate::executor::{Executor, Pipeline};
 use crate::files;
 use crate::memory::Region;
 use crate::start::Start;
@@ -21,6 +21,8 @@ const WINDOWS_PER_CHUNK: usize = 12;
 
 pub struct Session {
     pub executor: Executor,
+    /// Holds chunks that later GPUs have yet to read. Whatever needs their results drains it first.
+    pipeline: Pipeline,
     capacities: Capacities,
     position: u32,
     /// How far back [`Model::keep`] may go.
@@ -46,29 +48,39 @@ impl Session {
             state_bytes: executor.state().map(|region| region.bytes).sum(),
             conversation_bytes: plan.buffers[plan.ports.conversations.index()].bytes,
         };
-        Self { executor, capacities, position: 0, window_start: 0 }
+        Self { executor, pipeline: Pipeline::default(), capacities, position: 0, window_start: 0 }
     }
 
     /// Writes what the options ask for at the end.
     pub fn close(mut self) -> Result<()> {
+        self.settle()?;
         self.executor.tiers.save_routing()
     }
 
     /// Reads the tokens with the chunk program however few they are, so that [`Self::head`] may follow.
     pub fn chunk(&mut self, tokens: &[u32]) -> Result<()> {
-        self.advance(ProgramKind::Chunk, tokens)?;
+        let run = self.executor.set_tokens(ProgramKind::Chunk, self.position, tokens)?;
+        self.pipeline.feed(&mut self.executor, run)?;
+        self.position += run.control.tokens;
         self.window_start = self.position;
         Ok(())
     }
 
+    /// Waits until every GPU has read every chunk.
+    pub fn settle(&mut self) -> Result<()> {
+        self.pipeline.drain(&mut self.executor)
+    }
+
     /// Leaves logits and shortlists for `count` rows of the chunk that has just run.
     pub fn head(&mut self, first_row: u32, row_stride: u32, count: u32) -> Result<()> {
+        self.settle()?;
         let run = self.executor.set_rows(first_row, row_stride, count)?;
         self.executor.run(run)
     }
 
-    fn advance(&mut self, kind: ProgramKind, tokens: &[u32]) -> Result<()> {
-        let run = self.executor.set_tokens(kind, self.position, tokens)?;
+    fn advance(&mut self, tokens: &[u32]) -> Result<()> {
+        self.settle()?;
+        let run = self.executor.set_tokens(ProgramKind::Window, self.position, tokens)?;
         self.executor.run(run)?;
         self.window_start = self.position;
         self.position += run.control.tokens;
@@ -127,6 +139,7 @@ impl Model for Session {
     }
 
     fn reset(&mut self) -> Result<(), Fault> {
+        self.settle()?;
         (self.position, self.window_start) = (0, 0);
         Ok(self.executor.clear_state()?)
     }
@@ -139,7 +152,7 @@ impl Model for Session {
             if piece.len() > most_by_windows {
                 self.chunk(piece)?;
             } else {
-                piece.chunks(window).try_for_each(|tokens| self.advance(ProgramKind::Window, tokens))?;
+                piece.chunks(window).try_for_each(|tokens| self.advance(tokens))?;
             }
         }
         self.window_start = self.position;
@@ -147,7 +160,7 @@ impl Model for Session {
     }
 
     fn window(&mut self, tokens: &[u32]) -> Result<(), Fault> {
-        Ok(self.advance(ProgramKind::Window, tokens)?)
+        Ok(self.advance(tokens)?)
     }
 
     fn keep(&mut self, count: u32) {
@@ -163,6 +176,7 @@ impl Model for Session {
     }
 
     fn draft(&mut self, token: u32, ahead: u32) -> Result<(), Fault> {
+        self.settle()?;
         let run = self.executor.set_tokens(ProgramKind::Draft, self.position.saturating_add(ahead), &[token])?;
         Ok(self.executor.run(run)?)
     }
@@ -172,20 +186,24 @@ impl Model for Session {
     }
 
     fn save_records(&mut self, positions: Range<u32>, offset: u64) -> Result<(), Fault> {
+        self.settle()?;
         Ok(self.save(self.records(positions), offset)?)
     }
 
     fn load_records(&mut self, positions: Range<u32>, offset: u64) -> Result<(), Fault> {
+        self.settle()?;
         let directories = self.executor.buffers().filter(|(role, _)| matches!(role, Role::Directory { .. }));
         self.executor.memory.zero(directories.map(|(_, region)| region))?;
         Ok(self.restore(self.records(positions), offset)?)
     }
 
     fn save_state(&mut self, offset: u64) -> Result<(), Fault> {
-        Ok(self.save(self.executor.state(), offset)?)
+        let copies = self.parked(self.executor.state(), offset)?;
+        Ok(self.pipeline.save(&mut self.executor, copies)?)
     }
 
     fn resume(&mut self, tokens: &[u32], offset: u64) -> Result<(), Fault> {
+        self.settle()?;
         let (count, context) = (tokens.len(), self.capacities.context);
         if count > context as usize {
             return Err(Fault(format!("a conversation of {count} tokens does not fit the context of {context}")));
@@ -206,7 +224,7 @@ impl Model for Session {
             used_bytes: self.used_vram(device),
         });
         let tiers = &self.executor.tiers;
-        let expert_hits = (!tiers.is_empty()).then(|| (tiers.tally.hits, tiers.tally.picks()));
+        let expert_hits = (!tiers.is_empty()).then(|| (tiers.tally.hits + tiers.tally.on_peer, tiers.tally.picks()));
         Gauges { memory: devices.chain([host]).collect(), expert_hits }
     }
 }

@@ -121,6 +121,7 @@ impl Start<'_> {
         machine::check_ram(plan, &gpus.cards)?;
         let mut processor = Processor::for_host_steps(plan, cpu)?;
         laps.end("machine");
+        weights::make_room(plan, &gpus, &files)?;
         let memory = Memory::allocate(plan, &gpus, files)?;
         laps.end("memory");
         weights::load(plan, &gpus, &memory, cpu.threads)?;

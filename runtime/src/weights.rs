@@ -23,6 +23,17 @@ struct Piece<'a> {
     target: Region,
 }
 
+/// A GPU that shares the host's memory cannot count on taking it from the file cache, which a build has just filled
+/// with these very weights. If too little is free, they leave the cache first.
+pub fn make_room(plan: &Plan, gpus: &Gpus, files: &[OpenFile]) -> Result<()> {
+    for (device, _) in gpus.cards.iter().enumerate().filter(|(_, card)| card.info.integrated) {
+        if gpus.free_bytes(device as u32)? < crate::machine::arena_bytes(plan, device) {
+            files.iter().for_each(|each| strata_system::drop_file_cache(&each.file, 0..each.mapping.len() as u64));
+        }
+    }
+    Ok(())
+}
+
 pub fn load(plan: &Plan, gpus: &Gpus, memory: &Memory, threads: usize) -> Result<()> {
     let pieces = pieces(plan, memory);
     let total_bytes: u64 = pieces.iter().map(|piece| piece.target.bytes).sum();

@@ -76,14 +76,17 @@ pub fn run(arguments: &cli::Check) -> Result<Verdict> {
 fn compare(plan: &Plan, flags: &Machine) -> Result<Vec<Field>> {
     let here = flags.gpu.as_deref().is_some_and(machine::is_auto);
     let gpu = flags.gpu.clone().or(Some("none".into()));
+    let several = plan.target.devices.len() > 1;
     // With only --pin given, nothing is known of the RAM.
     let ram = flags.ram.or(flags.pin.filter(|_| !here).map(|_| u64::MAX));
     // Reserves follow the plan's OS, unless the machine named has its own.
-    let its_own = machine::resolve(&Machine { gpu: gpu.clone(), ram, ..flags.clone() }, None)?;
+    let its_own = machine::resolve(&Machine { gpu: gpu.clone(), ram, ..flags.clone() }, None, several)?;
     let (devices, host) = match flags.os {
-        None if !here && !its_own.0.iter().any(|device| device.unified) => {
-            machine::resolve(&Machine { gpu, ram, os: Some(plan.target.host.os.into()), ..flags.clone() }, None)?
-        }
+        None if !here && !its_own.0.iter().any(|device| device.unified) => machine::resolve(
+            &Machine { gpu, ram, os: Some(plan.target.host.os.into()), ..flags.clone() },
+            None,
+            several,
+        )?,
         _ => its_own,
     };
     let mut fields = Vec::new();

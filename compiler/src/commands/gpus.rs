@@ -50,7 +50,8 @@ fn catalogue() -> Table {
     for card in &CATALOGUE.cards {
         let budget = |os| {
             let machine = crate::options::Machine { gpu: Some(card.name.clone()), os: Some(os), ..Default::default() };
-            crate::machine::resolve(&machine, None).map_or("-".into(), |(devices, _)| size(devices[0].budget_bytes))
+            crate::machine::resolve(&machine, None, false)
+                .map_or("-".into(), |(devices, _)| size(devices[0].budget_bytes))
         };
         let first = CATALOGUE.cards.iter().find(|other| (other.arch, other.nominal_gb) == (card.arch, card.nominal_gb));
         let size_suffix = if first.is_some_and(|first| first.name == card.name) {

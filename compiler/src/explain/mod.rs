@@ -107,7 +107,10 @@ impl Explanation {
         });
         let mut kernels: Vec<KernelLine> = kernels.collect();
         kernels.sort_by(|a, b| (&a.name, &a.variant).cmp(&(&b.name, &b.variant)));
-        let programs = plan.programs.iter().map(|program| ProgramLine {
+        // The peer has one program for each layer, and they are alike.
+        let mut programs: Vec<_> = plan.programs.iter().collect();
+        programs.dedup_by(|one, other| one.kind == ProgramKind::Peer && other.kind == ProgramKind::Peer);
+        let programs = programs.into_iter().map(|program| ProgramLine {
             kind: program.kind,
             capacity: program.capacity,
             operations: program.operations.len(),

@@ -45,7 +45,8 @@ impl Fitter<'_> {
                 Resource::Ram | Resource::Unified => {
                     changes.push(("--conversations 0".into(), Settings { conversations: Some(0), ..settings.clone() }));
                     let enough = |(_, more): &(String, Settings)| {
-                        machine::resolve(&more.machine, None).is_ok_and(|(_, host)| host.budget_bytes >= limit.planned)
+                        machine::resolve(&more.machine, None, false)
+                            .is_ok_and(|(_, host)| host.budget_bytes >= limit.planned)
                     };
                     let sizes = (whole..whole + 32)
                         .map(|gb| (format!("--ram {gb}GB"), with(Machine { ram: Some(gb * GIB), ..machine.clone() })));
@@ -72,7 +73,8 @@ impl Fitter<'_> {
     fn would_fit(&self, changed: &Settings, context: u32) -> Result<bool> {
         let request = Request { model: self.request.model.clone(), settings: changed.clone() };
         let reopened = (changed.draft != self.request.settings.draft).then(|| request.open_model()).transpose()?;
-        Fitter::new(reopened.as_ref().unwrap_or(self.model), &request)?.fits_somehow(context)
+        let fitter = Fitter::new(reopened.as_ref().unwrap_or(self.model), &request)?;
+        fitter.ways().iter().try_fold(false, |fits, way| Ok(fits || way.fits_somehow(context)?))
     }
 
     /// The few smallest cards of the catalogue that may hold `bytes`.

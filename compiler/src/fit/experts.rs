@@ -6,7 +6,6 @@ use crate::options::{Context, Slots};
 use crate::units::{grouped, size};
 use crate::{Error, Result};
 use serde::Serialize;
-use strata_plan::op::{FeedForward, Op};
 use strata_plan::{Place, Plan, Role};
 
 /// A common NVMe drive, read in pieces the size of an expert.
@@ -26,7 +25,7 @@ pub enum Experts {
 
 impl Fitter<'_> {
     /// Moves the experts to the host only if the options ask for that, or if no other choice gives the context.
-    pub fn fit(&self) -> Result<Fit> {
+    pub(super) fn fit_as_shared(&self) -> Result<Fit> {
         let settings = &self.request.settings;
         let Some(offloading) = self.offloading() else {
             let cause = "--expert-slots needs a model with routed experts, and a GPU with memory of its own";
@@ -37,6 +36,9 @@ impl Fitter<'_> {
         };
         if self.forced_slots().is_some() {
             return offloading.fit_as_placed();
+        }
+        if self.placement.peer {
+            return offloading.fit_as_placed().and_then(|fit| self.filled(offloading, fit));
         }
         let resident = self.fit_as_placed()?;
         if resident.max_context == self.longest_context() {
@@ -51,20 +53,25 @@ impl Fitter<'_> {
             Some(Context::Max) => resident.max_context == max_context,
             None => resident.max_context >= max_context.min(USEFUL_CONTEXT),
         };
-        let mut fit = if stays { resident } else { offloaded };
-        if !stays && fit.fits {
+        let fit = if stays { resident } else { self.filled(offloading, offloaded)? };
+        Ok(Fit { max_context, ..fit })
+    }
+
+    /// Gives the slots all the memory that `offloading`'s fit has left.
+    fn filled(&self, offloading: Self, mut fit: Fit) -> Result<Fit> {
+        if fit.fits {
             let plan = &fit.trial.layout.plan;
             let (context, conversations) = (plan.model.context, plan.buffers[plan.ports.conversations.index()].bytes);
             let filling = Self { experts: Experts::Offloaded(None), ..offloading };
             fit.trial = filling.trial(fit.trial.choice, context, conversations)?;
             fit.preferred.kv = self.choices[0].kv;
         }
-        Ok(Fit { max_context, ..fit })
+        Ok(fit)
     }
 
     pub(super) fn fits_somehow(&self, context: u32) -> Result<bool> {
         let fits = |fitter: &Self| Ok(fitter.leanest(context)?.ledger.fits());
-        if self.forced_slots().is_none() && fits(self)? {
+        if self.forced_slots().is_none() && !self.placement.peer && fits(self)? {
             return Ok(true);
         }
         self.offloading().as_ref().map_or(Ok(false), fits)
@@ -81,11 +88,13 @@ impl Fitter<'_> {
 
     /// The same request with the experts on the host and the fewest slots that it allows, if that is possible.
     fn offloading(&self) -> Option<Self> {
-        let mut operations = self.model.graph.programs.iter().flat_map(|program| &program.operations);
-        let routed = operations.any(|each| matches!(each.op, Op::FeedForward(FeedForward { routed: Some(_), .. })));
         let (devices, forced) = (&self.target.devices, self.forced_slots());
         let allowed = self.request.settings.expert_slots != Some(Slots::All);
-        (allowed && routed && !devices.is_empty() && devices.iter().all(|device| !device.unified)).then(|| {
+        (allowed
+            && self.model.has_routed_experts()
+            && !devices.is_empty()
+            && devices.iter().all(|device| !device.unified))
+        .then(|| {
             let mut fitter = Self { experts: Experts::Offloaded(forced.or(Some(0))), ..self.clone() };
             // Slots are worth more than the last bits of the KV cache.
             let lean = self.choices[self.choices.len() - 1].kv;
@@ -114,18 +123,23 @@ pub struct ExpertTiers {
 impl ExpertTiers {
     /// `None` if all experts are resident.
     pub fn of(plan: &Plan) -> Option<Self> {
-        let mut tiers = Self::default();
+        let (mut tiers, mut seen) = (Self::default(), std::collections::BTreeSet::new());
         for buffer in &plan.buffers {
             let Role::Slots { experts, slot_bytes } = buffer.role else { continue };
             let weight = &plan.buffers[experts.index()];
-            tiers.experts += weight.bytes / u64::from(slot_bytes);
             tiers.slots += buffer.bytes / u64::from(slot_bytes);
+            // A peer has slots for the same experts.
+            if !seen.insert(experts) {
+                continue;
+            }
+            tiers.experts += weight.bytes / u64::from(slot_bytes);
             *match plan.arenas[weight.arena as usize].place {
                 Place::Pinned => &mut tiers.pinned_bytes,
                 Place::Mapped { .. } => &mut tiers.disk_bytes,
                 Place::Host | Place::Gpu { .. } => &mut tiers.pageable_bytes,
             } += weight.bytes;
         }
+        tiers.slots = tiers.slots.min(tiers.experts);
         (tiers.experts > 0).then_some(tiers)
     }
 

@@ -2,10 +2,12 @@
 
 mod advice;
 mod choices;
+mod cost;
 mod experts;
 mod pinning;
 mod report;
 mod search;
+mod sharing;
 
 pub use report::Report;
 
@@ -13,12 +15,13 @@ use crate::layout::{Layout, MAX_CONTEXT, MIN_CONTEXT, Options, Placement, layout
 use crate::ledger::{Ledger, Limit, Resource};
 use crate::machine::{self, CATALOGUE};
 use crate::model::Model;
-use crate::options::{Context, Request, Settings, Split};
+use crate::options::{Context, Request};
 use crate::units::{MIB, grouped};
 use crate::{Error, Result};
 use choices::Choice;
 use experts::Experts;
-use strata_plan::{Action, BUFFER_ALIGNMENT, Plan, ProgramKind, Role, Target};
+use std::collections::BTreeSet;
+use strata_plan::{Action, BUFFER_ALIGNMENT, Plan, ProgramKind, Queue, Role, Step, Target};
 
 /// A CPU takes many minutes to read this much, so more is memory for nothing unless asked for.
 const DEFAULT_CPU_CONTEXT: u32 = 32_768;
@@ -41,6 +44,8 @@ pub struct Fit {
     /// The largest context that fits with these options, or 0.
     pub max_context: u32,
     pub fits: bool,
+    /// `None` unless several GPUs were offered.
+    pub sharing: Option<sharing::Decision>,
 }
 
 #[derive(Clone)]
@@ -53,6 +58,8 @@ pub struct Fitter<'a> {
     /// The best first.
     choices: Vec<Choice>,
     experts: Experts,
+    /// Which GPU has which layers. Each trial fills in the rest.
+    placement: Placement,
     snapshot_bytes: u64,
 }
 
@@ -60,10 +67,10 @@ impl<'a> Fitter<'a> {
     pub fn new(model: &'a Model, request: &'a Request) -> Result<Self> {
         let settings = &request.settings;
         let target = machine::target(settings, model.vocabulary(), &request.build_command())?;
-        refuse_unsupported(settings, &target)?;
+        let shared = sharing::first_placement(model, &target, settings)?;
         let context = model.trained_context().clamp(MIN_CONTEXT, MAX_CONTEXT);
         let (kv, kv_resident) = (choices::formats(settings)[0], Some(choices::resident_to_try(settings)));
-        let placement = Placement { kv_resident, ..Placement::default() };
+        let placement = Placement { kv_resident, ..shared.clone() };
         let roomy =
             layout(model, &target, &Options { context, kv, chunk: settings.chunk, conversation_bytes: 0, placement })?;
         let recurrent = roomy.plan.buffers.iter().filter(|buffer| buffer.role == Role::Recurrent);
@@ -77,6 +84,7 @@ impl<'a> Fitter<'a> {
                 Choice { kv, resident: choices::resident(&roomy.plan), chunk: roomy.chunk },
             ),
             experts: Experts::Resident,
+            placement: shared,
             snapshot_bytes: recurrent.map(|buffer| buffer.bytes.next_multiple_of(BUFFER_ALIGNMENT)).sum(),
         })
     }
@@ -95,7 +103,7 @@ impl<'a> Fitter<'a> {
         let fits = context <= max_context;
         let trial = if fits { self.best(context)? } else { self.leanest(context.min(self.longest_context()))? };
         let preferred = Choice { chunk: self.choices[0].chunk.min(context), ..self.choices[0] };
-        Ok(Fit { trial, preferred, max_context, fits })
+        Ok(Fit { trial, preferred, max_context, fits, sharing: None })
     }
 
     /// Positions past the model's own give it angles that it has never seen, and text that looks right but is not.
@@ -152,15 +160,28 @@ impl<'a> Fitter<'a> {
         self.request.settings.conversations.unwrap_or(LEAST_SNAPSHOTS * self.snapshot_bytes)
     }
 
+    /// Each device loads the kernels and holds the graphs of its own steps.
+    fn driver_bytes(&self, plan: &Plan, index: usize) -> u64 {
+        let (mut kernels, mut graph_steps) = (BTreeSet::new(), 0);
+        for program in &plan.programs {
+            let is_own = |step: &&Step| matches!(step.queue, Queue::Gpu { device, .. } if device as usize == index);
+            for step in program.steps.iter().filter(is_own) {
+                graph_steps += usize::from(program.kind != ProgramKind::Chunk);
+                if let Action::Launch(launch) = &step.action {
+                    kernels.insert(launch.kernel);
+                }
+            }
+        }
+        CATALOGUE.driver_bytes(&plan.target.devices[index], self.stack_bytes, kernels.len(), graph_steps)
+    }
+
     fn trial(&self, choice: Choice, context: u32, conversation_bytes: u64) -> Result<Trial> {
         let offloading = (0..self.target.devices.len() as u32).filter(|_| self.experts != Experts::Resident).collect();
-        let placement = Placement { offloading, kv_resident: choice.resident, ..Placement::default() };
+        let placement = Placement { offloading, kv_resident: choice.resident, ..self.placement.clone() };
         let options = Options { context, kv: choice.kv, chunk: Some(choice.chunk), conversation_bytes, placement };
         let mut layout = layout(self.model, &self.target, &options)?;
-        let graphs = layout.plan.programs.iter().filter(|program| program.kind != ProgramKind::Chunk);
-        let graph_steps = graphs.flat_map(|program| &program.steps).filter(|step| step.action != Action::Host).count();
-        for device in &mut layout.plan.target.devices {
-            device.overhead_bytes = CATALOGUE.driver_bytes(device, self.stack_bytes, layout.sources.len(), graph_steps);
+        for index in 0..self.target.devices.len() {
+            layout.plan.target.devices[index].overhead_bytes = self.driver_bytes(&layout.plan, index);
         }
         if let Experts::Offloaded(slots) = self.experts {
             place_experts(&mut layout.plan, slots);
@@ -174,18 +195,4 @@ impl<'a> Fitter<'a> {
 fn per_position_bytes(plan: &Plan) -> u64 {
     let buffers = plan.buffers.iter().filter(|buffer| matches!(buffer.role, Role::PerPosition { .. }));
     buffers.map(|buffer| buffer.bytes.next_multiple_of(BUFFER_ALIGNMENT)).sum()
-}
-
-fn refuse_unsupported(settings: &Settings, target: &Target) -> Result<()> {
-    if target.devices.len() > 1 {
-        Err(unsupported("a plan for several GPUs", "name one with --gpu"))
-    } else if matches!(settings.split, Some(Split::Layers | Split::Peer)) {
-        Err(Error::Usage("--split needs at least two GPUs; list them with --gpu, or leave it out".into()))
-    } else {
-        Ok(())
-    }
-}
-
-fn unsupported(what: &str, remedy: &str) -> Error {
-    Error::Unfit(format!("this version does not support {what}; {remedy}"))
 }

@@ -1,6 +1,7 @@
 //! The outcome of a fit, for people and as JSON.
 
 use super::experts::ExpertTiers;
+use super::sharing::Decision;
 use super::{Fit, Fitter, choices};
 use crate::ledger::{Ledger, Limit};
 use crate::options::{Context, Cpu, Os, spelling};
@@ -24,6 +25,8 @@ pub struct Report {
     draft: bool,
     /// Null if the routed experts are all on the GPU.
     expert_tiers: Option<ExpertTiers>,
+    /// Null unless several GPUs were offered.
+    split: Option<Decision>,
     #[serde(flatten)]
     ledger: Ledger,
     /// Over all budgets.
@@ -70,6 +73,7 @@ impl Report {
             chunk: fit.trial.choice.chunk,
             draft: fitter.model.has_draft(),
             expert_tiers: ExpertTiers::of(plan),
+            split: fit.sharing.clone(),
             ledger: ledger.clone(),
             shortfall_bytes: ledger.limits().iter().map(Limit::shortfall).sum(),
             problems,
@@ -138,6 +142,7 @@ fn notes(fitter: &Fitter, fit: &Fit) -> Vec<String> {
         None => format!("It fits; --ctx can go up to {most}, with fewer experts on the GPU."),
         Some(_) => format!("It fits; --ctx can go up to {most}."),
     }];
+    notes.extend(fit.sharing.iter().flat_map(Decision::notes));
     notes.extend(ExpertTiers::of(&fit.trial.layout.plan).iter().flat_map(ExpertTiers::notes));
     let (chosen, preferred) = (fit.trial.choice, fit.preferred);
     if chosen.kv != preferred.kv {

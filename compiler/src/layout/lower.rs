@@ -10,6 +10,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use strata_kernels::cuda::{self, Call, KernelSource, Pass, Unsupported};
 use strata_kernels::{accesses, cpu};
+use strata_plan::abi::MAX_WINDOW;
 use strata_plan::op::{KvFormat, Op};
 use strata_plan::{
     Access, Action, BufferId, ExpertStep, Launch, Mode, Operation, Program, ProgramKind, Queue, Step, Target,
@@ -65,6 +66,10 @@ pub(super) fn lower(model: &Model, target: &Target, options: &Options, chunk: u3
         let control = lowered.add("device control".into(), Storage::Exchange);
         lowered.controls.push(control);
     }
+    let unsupported = |device: u32, cause| {
+        let (name, remedy) = (&target.devices[device as usize].name, "build for the CPU with --gpu none");
+        Error::Unfit(format!("{} cannot run on the {name}: {cause}; {remedy}", model.name()))
+    };
     for routine in &graph.programs {
         let (kind, capacity) = (routine.kind, routine.capacity.unwrap_or(chunk));
         let operations = specialise(routine, options.kv, chunk)?;
@@ -72,11 +77,9 @@ pub(super) fn lower(model: &Model, target: &Target, options: &Options, chunk: u3
         if target.devices.is_empty() {
             program.steps.extend((0..).zip(&program.operations).map(|(index, each)| host_step(index, &each.op)));
         } else {
-            lowered.gpu_program(&mut program, model, target, options).map_err(|cause| {
-                let (name, remedy) =
-                    (&target.devices[lowered.device as usize].name, "build for the CPU with --gpu none");
-                Error::Unfit(format!("{} cannot run on the {name}: {cause}; {remedy}", model.name()))
-            })?;
+            lowered
+                .gpu_program(&mut program, model, target, options)
+                .map_err(|cause| unsupported(lowered.device, cause))?;
         }
         let on_cpu = |step: &&Step| matches!(step.action, Action::Host | Action::Experts(ExpertStep::Serve));
         for index in program.steps.iter().filter(on_cpu).filter_map(|step| step.operation) {
@@ -86,6 +89,14 @@ pub(super) fn lower(model: &Model, target: &Target, options: &Options, chunk: u3
             lowered.workspace_bytes = lowered.workspace_bytes.max(bytes);
         }
         lowered.programs.push(program);
+    }
+    if let Some((device, &control)) =
+        target.devices.last().zip(lowered.controls.last()).filter(|_| options.placement.peer)
+    {
+        lowered.device = options.placement.last_device() + 1;
+        let (checked, context) = (target.checked, options.context);
+        let pass = Pass { device, checked, chunk: false, capacity: MAX_WINDOW, context, control };
+        lowered.add_peer_programs(&pass, graph.ports.control).map_err(|cause| unsupported(lowered.device, cause))?;
     }
     Ok(lowered)
 }
@@ -204,7 +215,7 @@ impl Lowered {
         Ok(())
     }
 
-    fn launch(&mut self, operation: Option<u32>, call: Call, pass: &Pass, follows_launch: bool) -> Step {
+    pub fn launch(&mut self, operation: Option<u32>, call: Call, pass: &Pass, follows_launch: bool) -> Step {
         let Call { kernel, grid, scalars, early, traffic, flops_per_token, accesses, .. } = call;
         let launch = Launch {
             kernel: self.kernel((kernel, pass.device.cubin_arch)),

@@ -7,6 +7,7 @@ mod lower;
 mod offload;
 mod operands;
 mod paging;
+mod peer;
 mod placement;
 mod split;
 mod tiers;

@@ -8,6 +8,8 @@ use std::ops::Range;
 pub struct Placement {
     /// The first layer of each GPU after the first, ascending. The last one also has the head and the draft block.
     pub cuts: Vec<u32>,
+    /// One more GPU has no layers, and only slots for the experts that the others offload.
+    pub peer: bool,
     /// The GPUs whose layers keep their routed experts on the host. [`super::place_experts`] then gives them slots.
     pub offloading: Vec<u32>,
     /// Positions of each layer's KV cache that its GPU keeps, if not all.
@@ -32,7 +34,7 @@ impl Placement {
 
     pub(super) fn check(&self, devices: usize, layers: u32) -> Result<()> {
         let shares = self.shares(layers);
-        if shares.len() == devices.max(1) && shares.iter().all(|share| !share.is_empty()) {
+        if shares.len() + usize::from(self.peer) == devices.max(1) && shares.iter().all(|share| !share.is_empty()) {
             return Ok(());
         }
         let cuts = &self.cuts;

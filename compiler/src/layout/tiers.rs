@@ -27,7 +27,7 @@ fn pools(plan: &Plan) -> Vec<Pool> {
 
 /// Call it once, when the devices' overheads are known. Each layer gets `slots`, or else as many as fit.
 pub fn place_experts(plan: &mut Plan, slots: Option<u32>) {
-    let pools = pools(plan);
+    let mut pools = pools(plan);
     for device in 0..plan.target.devices.len() as u32 {
         let is_own = |pool: &Pool| arena_of(plan, pool.slots).place == Place::Gpu { device };
         let own: Vec<_> = pools.iter().copied().filter(is_own).collect();
@@ -35,6 +35,9 @@ pub fn place_experts(plan: &mut Plan, slots: Option<u32>) {
             size_slots(plan, device, &own, slots);
         }
     }
+    // A peer has slots for the same experts.
+    let mut seen = std::collections::BTreeSet::new();
+    pools.retain(|pool| seen.insert(pool.experts));
     if !pools.is_empty() {
         choose_homes(plan, &pools);
         declare(plan);

@@ -28,7 +28,7 @@ pub fn target(settings: &Settings, vocabulary: u32, build_command: &str) -> Resu
         let arch = names::parse_arch(text).unwrap_or_else(|| Err("expected an architecture such as sm_90".into()));
         arch.map_err(|cause| Error::Usage(format!("--cubin-arch {text}: {cause}")))
     });
-    let (devices, mut host) = resolve(&settings.machine, cubin_arch.transpose()?)?;
+    let (devices, mut host) = resolve(&settings.machine, cubin_arch.transpose()?, settings.split.is_some())?;
     host.overhead_bytes =
         PROCESS_BYTES + BYTES_PER_TOKEN * u64::from(vocabulary) + HOST_BYTES_PER_GPU * devices.len() as u64;
     Ok(Target {
@@ -41,9 +41,18 @@ pub fn target(settings: &Settings, vocabulary: u32, build_command: &str) -> Resu
     })
 }
 
+/// The same target with only some of its devices, in this order.
+pub fn with_devices(target: &Target, chosen: &[usize]) -> Target {
+    let mut part =
+        Target { devices: chosen.iter().map(|&index| target.devices[index].clone()).collect(), ..target.clone() };
+    part.host.overhead_bytes -= HOST_BYTES_PER_GPU * (target.devices.len() - chosen.len()) as u64;
+    part
+}
+
 /// The devices and the host that the options describe, with this machine's wherever they say nothing.
-pub fn resolve(machine: &Machine, cubin_arch: Option<u32>) -> Result<(Vec<Device>, Host)> {
-    let gpus = gpus(machine.gpu.as_deref().unwrap_or("auto"))?;
+/// Of this machine's GPUs it takes the largest, or `several`: all that are supported.
+pub fn resolve(machine: &Machine, cubin_arch: Option<u32>, several: bool) -> Result<(Vec<Device>, Host)> {
+    let gpus = gpus(machine.gpu.as_deref().unwrap_or("auto"), several)?;
     if gpus.is_empty() && cubin_arch.is_some() {
         return Err(Error::Usage("--cubin-arch needs a GPU to plan for; name one with --gpu".into()));
     }
@@ -116,7 +125,7 @@ pub fn is_auto(gpus: &str) -> bool {
     gpus.split(':').next().is_some_and(|name| name.trim().eq_ignore_ascii_case("auto"))
 }
 
-fn gpus(text: &str) -> Result<Vec<Gpu>> {
+fn gpus(text: &str, several: bool) -> Result<Vec<Gpu>> {
     let usage = |cause| Error::Usage(format!("--gpu {text}: {cause}"));
     if ["none", "cpu"].iter().any(|word| text.trim().eq_ignore_ascii_case(word)) {
         return Ok(Vec::new());
@@ -127,6 +136,10 @@ fn gpus(text: &str) -> Result<Vec<Gpu>> {
     let memory = names::split_memory(text).map_err(usage)?.1.map_or(Memory::Whole, Memory::AtMost);
     let cards = local_cards()
         .map_err(|cause| Error::Unfit(format!("{cause}; see what nvidia-smi says, name a GPU, or use --gpu none")))?;
+    let supported: Vec<_> = cards.iter().filter(|card| CATALOGUE.architecture(card.arch).is_some()).collect();
+    if several && supported.len() > 1 {
+        return Ok(supported.into_iter().map(|card| Gpu { card: card.clone(), memory }).collect());
+    }
     let best = cards.iter().rev().max_by_key(|card| (CATALOGUE.architecture(card.arch).is_some(), card.linux_mib));
     Ok(best.map(|card| Gpu { card: card.clone(), memory }).into_iter().collect())
 }
@@ -148,7 +161,7 @@ mod tests {
     }
 
     fn budgets_mib(gpu: &str, os: options::Os) -> Vec<u64> {
-        resolve(&machine(gpu, os), None).unwrap().0.iter().map(|device| device.budget_bytes / MIB).collect()
+        resolve(&machine(gpu, os), None, false).unwrap().0.iter().map(|device| device.budget_bytes / MIB).collect()
     }
 
     #[test]
@@ -161,25 +174,26 @@ mod tests {
 
     #[test]
     fn windows_leaves_less_ram_and_pins_under_half() {
-        let host = |os| resolve(&machine("none", os), None).unwrap().1;
+        let host = |os| resolve(&machine("none", os), None, false).unwrap().1;
         let (linux, windows) = (host(options::Os::Linux), host(options::Os::Windows));
         assert_eq!((linux.budget_bytes, linux.pinned_budget_bytes), (60 * GIB, 48 * GIB));
         assert_eq!(windows.budget_bytes, 58 * GIB);
         assert!(windows.pinned_budget_bytes < 28 * GIB);
-        assert!(resolve(&Machine { pin: Some(65 * GIB), ..machine("none", options::Os::Linux) }, None).is_err());
+        assert!(resolve(&Machine { pin: Some(65 * GIB), ..machine("none", options::Os::Linux) }, None, false).is_err());
     }
 
     #[test]
     fn a_gb10_is_one_pool_on_aarch64_linux() {
-        let (devices, host) = resolve(&Machine { gpu: Some("sm_121".into()), ..Machine::default() }, None).unwrap();
+        let (devices, host) =
+            resolve(&Machine { gpu: Some("sm_121".into()), ..Machine::default() }, None, false).unwrap();
         assert_eq!((host.os, host.cpu, host.budget_bytes), (Os::Linux, Cpu::Aarch64, 122_502 * MIB - 18 * GIB));
         assert!(devices[0].unified && devices[0].budget_bytes == host.budget_bytes);
-        assert!(resolve(&machine("sm_121", options::Os::Windows), None).is_err());
+        assert!(resolve(&machine("sm_121", options::Os::Windows), None, false).is_err());
     }
 
     #[test]
     fn an_empty_context_on_an_h100_takes_what_was_measured() {
-        let (devices, _) = resolve(&machine("h100", options::Os::Linux), None).unwrap();
+        let (devices, _) = resolve(&machine("h100", options::Os::Linux), None, false).unwrap();
         assert_eq!(CATALOGUE.driver_bytes(&devices[0], CATALOGUE.driver.stack_bytes, 0, 0), (526 + 64) * MIB);
     }
 }

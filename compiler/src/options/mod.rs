@@ -77,7 +77,7 @@ pub struct Settings {
     /// Routed experts of each layer to keep in VRAM, or all; the host holds the rest [default: as many as fit]
     #[arg(long, value_name = "N", value_parser = parse_slots, help_heading = "Plan")]
     pub expert_slots: Option<Slots>,
-    /// How several GPUs share the model
+    /// How several GPUs share the model [default: auto]. Given at all, it lets --gpu auto take every GPU
     #[arg(long, ignore_case = true, help_heading = "Plan")]
     pub split: Option<Split>,
     /// Prompt tokens read at once [default: the fastest, or fewer when tight]

@@ -135,6 +135,7 @@ fn conversations_get_eight_snapshots_and_a_context_when_there_is_room() {
 #[test]
 fn placements_that_this_version_lacks_are_refused_by_name() {
     let folder = Folder::new();
-    folder.fails("fit --gpu rtx3060,rtx3060", 4, "several GPUs");
+    folder.fails("fit --gpu rtx3060,rtx3060,rtx3060 --split peer", 2, "uses 2 GPUs");
+    folder.fails("fit --gpu h100,h100,h100,h100,h100", 2, "5 GPUs cannot share 4 layers");
     folder.fails("fit --gpu h100 --split peer", 2, "at least two GPUs");
 }

@@ -47,17 +47,13 @@ fn headers_stand_in_for_the_model_except_in_a_real_build() {
 }
 
 #[test]
-fn the_shipped_recipes_fit_the_tiny_model_or_name_what_is_not_supported() {
+fn the_shipped_recipes_fit_the_tiny_model() {
     let folder = Folder::new();
-    let refusals = [("rtx5080-rtx4070ti", "several GPUs"), ("rtx3060-pair", "several GPUs")];
     for entry in std::fs::read_dir(repository().join("plans/recipes")).unwrap() {
         let path = entry.unwrap().path();
         folder.write("r.toml", std::fs::read(&path).unwrap());
         let command = format!("fit r.toml --model {} --draft {DRAFT}", SHARDS[0]);
-        match refusals.iter().find(|(name, _)| path.file_stem().unwrap() == *name) {
-            Some((_, words)) => folder.fails(&command, 4, words),
-            None => assert_eq!(folder.json(&command, 0)["fits"], true),
-        }
+        assert_eq!(folder.json(&command, 0)["fits"], true);
     }
 }
 

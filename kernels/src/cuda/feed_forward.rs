@@ -48,6 +48,15 @@ pub fn lower(lowering: &mut Lowering, op: &FeedForward, exchange: Option<Exchang
     if lowering.pass.chunk { experts.chunk(lowering) } else { experts.window(lowering, exchange) }
 }
 
+/// A window's routed experts alone, for picks that were made elsewhere: `chosen` has their slots, and `weights` theirs.
+pub fn lower_picks(lowering: &mut Lowering, op: &FeedForward, weights: BufferId) -> Result<[Call; 2], Unsupported> {
+    let routed = op.routed.as_ref().expect("picks are of routed experts");
+    let hidden = lowering.scratch("expert hidden", Extent::per_token(2 * routed.used * routed.gate.rows));
+    let router = Product { matrix: routed.router, output: weights };
+    let experts = Experts { op, routed, gated: None, dense_gate: None, router, weights, hidden };
+    experts.window_products(lowering, routed.chosen, true)
+}
+
 /// A network with routed experts, and the scratch that windows and chunks both need.
 struct Experts<'a> {
     op: &'a FeedForward,
@@ -94,10 +103,36 @@ impl Experts<'_> {
 
     fn window(&self, lowering: &Lowering, exchange: Option<Exchange>) -> Calls {
         let &Self { op, routed, .. } = self;
-        let Routed { gate, up, down, used, .. } = *routed;
+        let used = routed.used;
         let small: Vec<_> = [self.router].into_iter().chain(self.dense_gate).collect();
         let route = products::window_project(lowering, op.input, &small, self.gated, 1.0, 1)?;
 
+        let slots = exchange.map_or(routed.chosen, |exchange| exchange.slots);
+        let routes_apart = exchange.is_some() || lowering.pass.capacity > 1;
+        let [gate_up, sum] = self.window_products(lowering, slots, routes_apart)?;
+        if let Some(exchange) = exchange {
+            let warps = lowering.pass.capacity;
+            let post =
+                exchange.post(lowering, op, |k| self.choosing(self.sizes(k).routing_room(self.count(), warps)))?;
+            let (pull, collect) = (exchange.pull(lowering, routed)?, exchange.collect(lowering, op, used)?);
+            return Ok(vec![route, post, pull, gate_up, sum, collect]);
+        }
+        Ok([route]
+            .into_iter()
+            .chain(routes_apart.then(|| self.route(lowering)).transpose()?)
+            .chain([gate_up, sum])
+            .collect())
+    }
+
+    /// `slots` gives each pick's blob. Unless it `routes_apart`, the first launch makes the choice and leaves it there.
+    fn window_products(
+        &self,
+        lowering: &Lowering,
+        slots: BufferId,
+        routes_apart: bool,
+    ) -> Result<[Call; 2], Unsupported> {
+        let &Self { op, routed, .. } = self;
+        let Routed { gate, up, down, used, .. } = *routed;
         // Each block has one token, whatever the window.
         let one_token = |name, file, split: Split| {
             let kernel = lowering.kernel(name, file, 32 * split.warps).registers(split.registers);
@@ -109,8 +144,6 @@ impl Experts<'_> {
         let capacity = lowering.pass.capacity;
         let run = lowering.tuning.run(&[gate, up], tiles(gate) * used * capacity);
         let split = lowering.tuning.split(&[gate, up], if run > 0 { 0 } else { 2 }, tiles(gate) * used, 1);
-        let slots = exchange.map_or(routed.chosen, |exchange| exchange.slots);
-        let routes_apart = exchange.is_some() || capacity > 1;
         let gate_up = one_token("experts_up", "window/experts_up", split);
         let gate_up = match routes_apart {
             true => gate_up.read("SLOTS", slots).line(
@@ -154,18 +187,7 @@ impl Experts<'_> {
             .flops(self.gate_up_flops() / 2)
             .call([tiles(down).div_ceil(run.max(1)), lowering.pass.capacity, 1])?;
         sum.traffic = Extent::per_token(used * matrix_bytes(down) as u32);
-        if let Some(exchange) = exchange {
-            let warps = lowering.pass.capacity;
-            let post =
-                exchange.post(lowering, op, |k| self.choosing(self.sizes(k).routing_room(self.count(), warps)))?;
-            let (pull, collect) = (exchange.pull(lowering, routed)?, exchange.collect(lowering, op, used)?);
-            return Ok(vec![route, post, pull, gate_up, sum, collect]);
-        }
-        Ok([route]
-            .into_iter()
-            .chain(routes_apart.then(|| self.route(lowering)).transpose()?)
-            .chain([gate_up, sum])
-            .collect())
+        Ok([gate_up, sum])
     }
 
     fn chunk(&self, lowering: &mut Lowering) -> Calls {

@@ -8,6 +8,7 @@ mod lowering;
 mod mix;
 mod offload;
 mod paging;
+mod peer;
 mod products;
 mod rows;
 mod shortlist;
@@ -15,6 +16,7 @@ mod sources;
 mod tuning;
 
 pub use offload::{ExpertSource, lower_offloaded};
+pub use peer::lower_peer;
 pub use sources::HEADERS;
 
 use lowering::Lowering;

@@ -40,6 +40,7 @@ pub const HEADERS: &[(&str, &str)] = embed![
     "offload/collect.cuh",
     "offload/post.cuh",
     "offload/pull.cuh",
+    "offload/take.cuh",
     "prelude.cuh",
     "primitives.cuh",
     "routing.cuh",

@@ -17,6 +17,8 @@ mod launches;
 mod memory;
 mod needs;
 mod paging;
+mod peer;
+mod pipeline;
 mod shapes;
 mod steps;
 mod tiers;
@@ -77,7 +79,8 @@ pub fn verify(plan: &Plan) -> Result<(), VerifyError> {
         check_program(Scope { plan, program })
             .map_err(|error| error.within(format!("{:?} program of {}", program.kind, program.capacity)))?;
     }
-    paging::check(plan)
+    paging::check(plan)?;
+    peer::check(plan)
 }
 
 fn check_model(plan: &Plan) -> Verdict {
@@ -101,7 +104,7 @@ fn check_program(scope: Scope) -> Verdict {
     let program = scope.program;
     let most = match program.kind {
         ProgramKind::Chunk => 1 << 30,
-        ProgramKind::Window | ProgramKind::Head => MAX_WINDOW,
+        ProgramKind::Window | ProgramKind::Head | ProgramKind::Peer => MAX_WINDOW,
         ProgramKind::Draft => 1,
     };
     require!((1..=most).contains(&program.capacity), Structure, "its capacity must be from 1 to {most}");
@@ -114,6 +117,7 @@ fn check_program(scope: Scope) -> Verdict {
         steps::check(scope, step).map_err(|error| error.within(scope.describe_step(index)))?;
     }
     tiers::check_program(scope)?;
+    pipeline::check(scope)?;
     flow::check(scope)
 }
 

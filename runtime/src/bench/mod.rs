@@ -80,14 +80,18 @@ struct Line {
 struct Picks {
     hit_rate: f64,
     pull_rate: f64,
+    peer_rate: f64,
 }
 
 impl Picks {
     fn between(before: Tally, after: Tally) -> Option<Self> {
         let picks = after.picks() - before.picks();
         let share = |count: u64| rounded(count as f64 / picks as f64, 3);
-        (picks > 0)
-            .then(|| Self { hit_rate: share(after.hits - before.hits), pull_rate: share(after.pulled - before.pulled) })
+        (picks > 0).then(|| Self {
+            hit_rate: share(after.hits - before.hits),
+            pull_rate: share(after.pulled - before.pulled),
+            peer_rate: share(after.on_peer - before.on_peer),
+        })
     }
 }
 
@@ -119,8 +123,11 @@ impl std::fmt::Display for Line {
         if let Some(mebibytes) = self.vram_mib {
             write!(out, ", VRAM {mebibytes} MiB")?;
         }
-        if let Some(Picks { hit_rate, pull_rate }) = self.experts {
+        if let Some(Picks { hit_rate, pull_rate, peer_rate }) = self.experts {
             write!(out, ", expert hits {:.1}%, pulled {:.1}%", 100.0 * hit_rate, 100.0 * pull_rate)?;
+            if peer_rate > 0.0 {
+                write!(out, ", on the peer {:.1}%", 100.0 * peer_rate)?;
+            }
         }
         if let Some(WindowCost { window, window_ms, window_ratio }) = self.window {
             write!(out, ", window of {window} {window_ms} ms ({window_ratio} steps)")?;
@@ -144,13 +151,17 @@ fn next_tokens(session: &Session, count: u32) -> Vec<u32> {
 }
 
 /// Reads the stream up to `depth`, with logits for the last token of each chunk. Gives the seconds that took.
+/// Logits would empty a pipeline, so there only the last chunk has them.
 fn read_prompt(session: &mut Session, depth: u32) -> Result<f64> {
+    let pipelined = session.executor.plan.programs.iter().any(|program| !program.stages.is_empty());
     let mut seconds = 0.0;
     while let count @ 1.. = session.capacities().chunk.min(depth.saturating_sub(session.position())) {
         let tokens = next_tokens(session, count);
         let start = Instant::now();
         session.chunk(&tokens)?;
-        session.head(count - 1, 1, 1)?;
+        if !pipelined || session.position() >= depth {
+            session.head(count - 1, 1, 1)?;
+        }
         seconds += start.elapsed().as_secs_f64();
     }
     Ok(seconds)

@@ -111,7 +111,7 @@ impl Checker {
             let kernels: Vec<_> = all[steps.clone()].iter().filter_map(|step| kernel_of(&step.action)).collect();
             next = steps.end;
             match first.operation {
-                Some(operation) if judge.wants(&kernels) => {
+                Some(operation) if judge.wants(&all[steps.clone()]) => {
                     let operation = operation as usize;
                     let mut comparison = Comparison { run, operation, steps, kernels, outputs: Vec::new(), tied: 0 };
                     self.compare(&plan, executor, &mut comparison)?;
@@ -234,7 +234,7 @@ impl Tolerance {
 /// Chooses the operations to compare, and draws the consequences.
 trait Judge {
     /// An operation that runs on the CPU has no kernels.
-    fn wants(&self, kernels: &[u32]) -> bool;
+    fn wants(&self, steps: &[strata_plan::Step]) -> bool;
     fn hear(&mut self, plan: &Plan, comparison: Comparison) -> Result<()>;
 }
 

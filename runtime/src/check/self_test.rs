@@ -44,8 +44,8 @@ impl Findings {
 }
 
 impl Judge for Findings {
-    fn wants(&self, kernels: &[u32]) -> bool {
-        self.on_cpu || !kernels.is_empty()
+    fn wants(&self, steps: &[strata_plan::Step]) -> bool {
+        self.on_cpu || steps.iter().any(|step| super::kernel_of(&step.action).is_some())
     }
 
     fn hear(&mut self, plan: &Plan, comparison: Comparison) -> Result<()> {

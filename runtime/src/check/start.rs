@@ -6,18 +6,25 @@ use crate::error::{Error, Result};
 use crate::executor::Executor;
 use crate::host::CpuOptions;
 use std::collections::BTreeSet;
-use strata_plan::{Plan, ProgramKind};
+use strata_plan::{Plan, ProgramKind, Queue, Step};
 
 /// More than one tile of 16, and not a whole number of them.
 const CHUNK_TOKENS: u32 = 19;
 /// A near-tie leaves a kernel untested, and other tokens will not tie.
 const ATTEMPTS: u32 = 3;
 
-struct Untested(BTreeSet<u32>);
+/// Each GPU proves its own kernels, even those that it shares with another.
+struct Untested(BTreeSet<(u32, u32)>);
+
+/// The GPU and the kernel of a launch.
+fn launch_of(step: &Step) -> Option<(u32, u32)> {
+    let Queue::Gpu { device, .. } = step.queue else { return None };
+    Some((device, kernel_of(&step.action)?))
+}
 
 impl Judge for Untested {
-    fn wants(&self, kernels: &[u32]) -> bool {
-        kernels.iter().any(|kernel| self.0.contains(kernel))
+    fn wants(&self, steps: &[Step]) -> bool {
+        steps.iter().filter_map(launch_of).any(|launch| self.0.contains(&launch))
     }
 
     fn hear(&mut self, plan: &Plan, comparison: Comparison) -> Result<()> {
@@ -29,7 +36,8 @@ impl Judge for Untested {
             )));
         }
         if 2 * comparison.tied <= comparison.run.control.tokens as usize {
-            self.0.retain(|kernel| !comparison.kernels.contains(kernel));
+            let steps = &plan.programs[comparison.run.program].steps[comparison.steps];
+            steps.iter().filter_map(launch_of).for_each(|launch| _ = self.0.remove(&launch));
         }
         Ok(())
     }
@@ -44,7 +52,7 @@ pub fn known_answers(executor: &mut Executor, options: CpuOptions) -> Result<()>
     moves.push(Move::Draft);
     let mut checker = Checker::new(&plan, options, CHUNK_TOKENS, CHUNK_TOKENS + windows.iter().sum::<u32>() + 2)?;
     let steps = plan.programs.iter().flat_map(|program| &program.steps).filter(|step| step.operation.is_some());
-    let mut untested = Untested(steps.filter_map(|step| kernel_of(&step.action)).collect());
+    let mut untested = Untested(steps.filter_map(launch_of).collect());
     for attempt in 0..ATTEMPTS {
         tour::play(executor, &moves, attempt, |executor, run| {
             checker.run(executor, run, &mut untested)?;
@@ -54,7 +62,7 @@ pub fn known_answers(executor: &mut Executor, options: CpuOptions) -> Result<()>
             return Ok(());
         }
     }
-    let names: Vec<_> = untested.0.iter().map(|&kernel| report::kernel(&plan, kernel)).collect();
+    let names: Vec<_> = untested.0.iter().map(|&(_, kernel)| report::kernel(&plan, kernel)).collect();
     Err(Error::Fault(format!(
         "a known-answer test failed: in {ATTEMPTS} attempts, the operations that use {} never chose the experts or \
          blocks that the CPU chose. Run the plan with --self-test, and report what that prints",

@@ -236,6 +236,12 @@ impl Driver for Cuda {
     }
 
     fn wait(&self, stream: Stream, event: Event) -> Result<()> {
+        // Windows holds work back until the driver is asked about it, and nobody may ask the stream that records this.
+        // SAFETY: the event came from this driver.
+        match unsafe { sys::cuEventQuery(pointer(event.0)) } {
+            CUresult::CUDA_ERROR_NOT_READY => {}
+            status => check("cuEventQuery", status)?,
+        }
         call!(cuStreamWaitEvent(pointer(stream.0), pointer(event.0), 0))
     }
 

@@ -6,6 +6,8 @@ use std::ops::Range;
 use strata_plan::abi::{FAULT_BOUNDS, FAULT_HOST_LATE, FAULT_INDEX, FAULT_READ_ONLY, Fault};
 use strata_plan::{Action, Operation, Plan, Program, ProgramKind};
 
+/// Marks the steps of a peer's program in a fault record, since it runs in the middle of another.
+pub const PEER_STEP: u32 = 1 << 31;
 const SELF_TEST: &str = "run the plan with --self-test, and report what that prints";
 
 pub fn describe_program(program: &Program) -> String {
@@ -53,6 +55,14 @@ pub fn describe_step(plan: &Plan, program: &Program, index: usize) -> String {
 /// The record comes from a kernel that has already gone wrong, so none of its fields is trusted.
 pub fn guard(plan: &Plan, run: Run, Fault { kind, step, argument, index, limit, .. }: Fault) -> Error {
     let program = &plan.programs[run.program];
+    if step & PEER_STEP != 0 {
+        return Error::Fault(format!(
+            "a guard of kind {kind} tripped on the peer GPU, with index {index} and limit {limit}, in argument {argument} \
+             of its step {}, during {}; {SELF_TEST}",
+            step ^ PEER_STEP,
+            describe_run(plan, run)
+        ));
+    }
     let buffer = match program.steps.get(step as usize).and_then(|step| step.accesses.get(argument as usize)) {
         Some(access) => format!("buffer `{}`", plan.buffers[access.buffer.index()].name),
         None => format!("argument {argument}"),

@@ -6,7 +6,7 @@ use crate::gpus::{Gpus, Lane};
 use crate::memory::{Memory, Region};
 use bytemuck::Zeroable;
 use strata_plan::abi::{Control, KernelParameters};
-use strata_plan::{Access, Action, Count, Extent, Launch, Plan, Program, Queue, Step};
+use strata_plan::{Access, Action, Count, Extent, Launch, Plan, Program, ProgramKind, Queue, Step};
 
 /// The first driver whose graphs can hold an early launch. On an older one, kernels just run one after another.
 const EARLY_LAUNCH_DRIVER: u32 = 12030;
@@ -59,6 +59,9 @@ pub fn prepare(plan: &Plan, program: &Program, gpus: &Gpus, memory: &Memory) -> 
                 let mut parameters = Box::new(KernelParameters::zeroed());
                 parameters.fault = memory.buffer(plan.ports.fault).device_address()?;
                 (parameters.step, parameters.argument_count) = (index as u32, accesses.len() as u32);
+                if program.kind == ProgramKind::Peer {
+                    parameters.step |= super::blame::PEER_STEP;
+                }
                 parameters.scalars = launch.scalars;
                 for (argument, access) in accesses.iter().enumerate() {
                     *parameters.addresses.get_mut(argument)? = region(access).device_address()?;

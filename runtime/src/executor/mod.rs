@@ -2,8 +2,10 @@
 
 mod blame;
 mod commands;
+mod pipeline;
 
 pub use blame::{describe_operation, describe_run};
+pub use pipeline::Pipeline;
 
 use crate::driver::Graph;
 use crate::error::{Error, Result};
@@ -194,9 +196,13 @@ impl Executor {
         match program.steps[step].action {
             Action::Host => self.processor.run_step(&self.plan, program, step, run.control, &self.memory),
             Action::Experts(kind) => {
-                let Self { plan, gpus, memory, processor, .. } = self;
+                let Self { plan, gpus, memory, processor, commands, stages, .. } = self;
+                let start_peer = |program: usize| match stages.get(program).map(Vec::as_slice) {
+                    Some([Stage { graph: Some((lane, graph)), .. }]) => launch_graph(lane, *graph),
+                    _ => commands[program].iter().try_for_each(|command| command.issue(memory, run.control, false)),
+                };
                 let step = &plan.programs[run.program].steps[step];
-                self.tiers.carry_out(&mut Machine { plan, gpus, memory, processor }, run, step, kind)
+                self.tiers.carry_out(&mut Machine { plan, gpus, memory, processor }, run, step, kind, &start_peer)
             }
             _ => self.commands[run.program][step].issue(&self.memory, run.control, overlap),
         }

@@ -46,6 +46,29 @@ impl HostEnd {
         }
     }
 
+    /// Leaves a request in a peer's mailbox.
+    ///
+    /// # Safety
+    /// The peer must be idle.
+    pub unsafe fn ask_peer(&self, slots: &[u32], weights: &[f32], inputs: &[u16]) {
+        // SAFETY: each part lies in a live arena and is aligned, and the caller vouches that it is the host's for now.
+        unsafe {
+            self.address::<u32>(Mailbox::ORDERS, slots.len()).copy_from(slots.as_ptr(), slots.len());
+            self.address::<f32>(Mailbox::WEIGHTS, weights.len()).copy_from(weights.as_ptr(), weights.len());
+            self.address::<u16>(Mailbox::INPUTS, inputs.len()).copy_from(inputs.as_ptr(), inputs.len());
+            self.address::<f32>(self.layout.sums(), inputs.len()).write_bytes(0, inputs.len());
+        }
+    }
+
+    /// # Safety
+    /// As for [`Self::ask_peer`].
+    pub unsafe fn add_sums_to(&self, sums: &mut [f32]) {
+        // SAFETY: as above.
+        let own: &[f32] =
+            unsafe { std::slice::from_raw_parts(self.address(self.layout.sums(), sums.len()), sums.len()) };
+        sums.iter_mut().zip(own).for_each(|(sum, own)| *sum += own);
+    }
+
     /// Has `compute` turn the tokens' inputs into their sums, and hands those over.
     ///
     /// # Safety

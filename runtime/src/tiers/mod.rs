@@ -4,6 +4,7 @@ mod chunk;
 mod costs;
 mod mailbox;
 mod mover;
+mod peer;
 mod routing_file;
 mod table;
 mod window;
@@ -18,10 +19,11 @@ use crate::host::Processor;
 use crate::memory::{Memory, Region};
 use costs::Costs;
 use mover::{Delivery, Mover};
+use peer::{Peer, StartProgram};
 use std::collections::{BTreeMap, HashMap};
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
-use strata_plan::{Action, BufferId, ExpertStep, Place, Plan, ProgramKind, Role, Step};
+use strata_plan::{Action, BufferId, ExpertStep, Place, Plan, ProgramKind, Queue, Role, Step};
 use strata_system::Advice;
 use table::Table;
 
@@ -36,12 +38,13 @@ const SAVING_INTERVAL: Duration = Duration::from_secs(60);
 pub struct Tally {
     pub hits: u64,
     pub pulled: u64,
+    pub on_peer: u64,
     pub on_cpu: u64,
 }
 
 impl Tally {
     pub fn picks(self) -> u64 {
-        self.hits + self.pulled + self.on_cpu
+        self.hits + self.pulled + self.on_peer + self.on_cpu
     }
 }
 
@@ -55,6 +58,7 @@ struct Layer {
     /// The file and the offset in it, for experts that may have to come from disk.
     on_disk: Option<(usize, u64)>,
     table: Table,
+    peer: Option<Peer>,
     costs: Costs,
     /// Copies to the staging buffer that a chunk has begun ahead of its routing.
     fetch: Option<Delivery>,
@@ -110,11 +114,13 @@ impl Tiers {
     pub fn new(machine: &mut Machine, options: &Options, threads: usize) -> Result<Self> {
         let &mut Machine { plan, gpus, memory, .. } = machine;
         let mut tiers = Self { link_share: options.link_share, unsettled: true, ..Self::default() };
-        for (id, buffer) in (0..).map(BufferId).zip(&plan.buffers) {
+        let peers = peer::programs(machine);
+        let buffers = (0..).map(BufferId).zip(&plan.buffers);
+        for (id, buffer) in buffers.filter(|(id, _)| peers.iter().all(|(_, slots, _)| slots != id)) {
             let Role::Slots { experts: source, slot_bytes } = buffer.role else { continue };
             let (weight, experts, slots) = (&plan.buffers[source.index()], memory.buffer(source), memory.buffer(id));
             let expert_bytes = u64::from(slot_bytes);
-            let layer = Layer {
+            let mut layer = Layer {
                 name: weight.name.clone(),
                 device: slots.device().expect("the verifier keeps slots on a GPU"),
                 experts,
@@ -125,16 +131,19 @@ impl Tiers {
                     _ => None,
                 },
                 table: Table::new((experts.bytes / expert_bytes) as u32, (slots.bytes / expert_bytes) as u32),
+                peer: None,
                 costs: Costs::default(),
                 fetch: None,
             };
+            layer.peer = Peer::of(machine, &peers, source, &layer);
             tiers.layers.insert(id, layer);
         }
         if tiers.is_empty() {
             return Ok(tiers);
         }
         for device in 0..gpus.cards.len() as u32 {
-            let own = || tiers.layers.values().filter(|layer| layer.device == device);
+            let helps = |layer: &Layer| layer.peer.as_ref().is_some_and(|peer| peer.device == device);
+            let own = || tiers.layers.values().filter(|layer| layer.device == device || helps(layer));
             if own().next().is_some() {
                 let stagers = if own().all(Layer::is_pinned) { 0 } else { threads };
                 tiers.movers.insert(device, Mover::new(gpus.lane(device, 0), stagers)?);
@@ -189,15 +198,22 @@ impl Tiers {
                     self.rebalance(memory, SWAPS)?;
                 }
             }
-            ProgramKind::Head | ProgramKind::Draft => {}
+            ProgramKind::Head | ProgramKind::Draft | ProgramKind::Peer => {}
         }
         Ok(())
     }
 
     /// Carries out a step, all of whose queue's earlier steps have been issued.
-    pub fn carry_out(&mut self, machine: &mut Machine, run: Run, step: &Step, kind: ExpertStep) -> Result<()> {
+    pub fn carry_out(
+        &mut self,
+        machine: &mut Machine,
+        run: Run,
+        step: &Step,
+        kind: ExpertStep,
+        start_peer: StartProgram,
+    ) -> Result<()> {
         match kind {
-            ExpertStep::Serve => self.serve(machine, run, step),
+            ExpertStep::Serve => self.serve(machine, run, step, start_peer),
             ExpertStep::Fetch => self.fetch(machine, run, step),
             ExpertStep::Stage => self.stage(machine, run, step),
         }
@@ -205,7 +221,17 @@ impl Tiers {
 
     /// Whether a graph may run on past this step. A disk has no bound on its delays, so no kernel may wait for one.
     pub fn serves_in_graph(&self, step: &Step) -> bool {
-        step.action == Action::Experts(ExpertStep::Serve) && self.layers[&step.accesses[1].buffer].on_disk.is_none()
+        let is_prompt =
+            |layer: &Layer| layer.on_disk.is_none() && layer.peer.as_ref().is_none_or(|peer| !peer.shares_card);
+        step.action == Action::Experts(ExpertStep::Serve) && is_prompt(&self.layers[&step.accesses[1].buffer])
+    }
+
+    /// Whether a chunk's step would hold the host up, if it were carried out now. A failing GPU does not.
+    pub fn would_wait(&mut self, gpus: &Gpus, step: &Step) -> bool {
+        let (Action::Experts(kind), Queue::Gpu { device, stream }) = (&step.action, step.queue) else { return false };
+        let (lane, fetch) = (gpus.lane(device, stream), &mut layer_of(&mut self.layers, step).fetch);
+        matches!(lane.enter().and_then(|driver| driver.is_idle(lane.stream)), Ok(false))
+            || (*kind == ExpertStep::Stage && fetch.as_mut().is_some_and(|fetch| !fetch.has_arrived()))
     }
 
     /// Moves up to `most` experts of each layer into slots that are empty or hold clearly less used ones.
@@ -216,6 +242,13 @@ impl Tiers {
                 layer.read_ahead(memory, expert);
                 let pair = (layer.item(layer.experts, expert), layer.item(layer.slots, slot));
                 copies.entry(layer.device).or_default().push(pair);
+            }
+            let Some(peer) = &mut layer.peer else { continue };
+            peer.table.complement(&layer.table);
+            let (device, slots) = (peer.device, peer.slots);
+            for (expert, slot) in peer.table.rebalance(most) {
+                layer.read_ahead(memory, expert);
+                copies.entry(device).or_default().push((layer.item(layer.experts, expert), layer.item(slots, slot)));
             }
         }
         self.unsettled = false;

@@ -21,11 +21,21 @@ pub struct Mover {
     thread: Option<JoinHandle<()>>,
 }
 
-pub struct Delivery(Receiver<Result<()>>);
+pub struct Delivery {
+    news: Receiver<Result<()>>,
+    outcome: Option<Result<()>>,
+}
 
 impl Delivery {
+    pub fn has_arrived(&mut self) -> bool {
+        self.outcome = self.outcome.take().or_else(|| self.news.try_recv().ok());
+        self.outcome.is_some()
+    }
+
     pub fn wait(self) -> Result<()> {
-        self.0.recv().unwrap_or_else(|_| Err(Error::Fault("the thread that moves experts has stopped".into())))
+        self.outcome
+            .or_else(|| self.news.recv().ok())
+            .unwrap_or_else(|| Err(Error::Fault("the thread that moves experts has stopped".into())))
     }
 }
 
@@ -47,7 +57,7 @@ impl Mover {
         let (done, delivery) = channel();
         // If the thread has gone, the delivery says so.
         _ = self.orders.as_ref().map(|orders| orders.send((copies, done)));
-        Delivery(delivery)
+        Delivery { news: delivery, outcome: None }
     }
 }
 

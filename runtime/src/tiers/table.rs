@@ -6,6 +6,9 @@ const HALF_LIFE: f32 = 512.0;
 const LEAD_FACTOR: f32 = 1.5;
 const LEAD_USES: f32 = 2.0;
 
+/// The score of an expert that must not get a slot.
+const UNWANTED: f32 = -1.0;
+
 pub struct Table {
     slot_of: Vec<Option<u32>>,
     expert_in: Vec<Option<u32>>,
@@ -74,6 +77,16 @@ impl Table {
         }
     }
 
+    /// Takes over the other table's scores, and gives up the experts that are in its slots.
+    pub fn complement(&mut self, other: &Self) {
+        self.scores.copy_from_slice(&other.scores);
+        self.use_weight = other.use_weight;
+        for &expert in other.expert_in.iter().flatten() {
+            self.scores[expert as usize] = UNWANTED;
+            self.slot_of(expert).into_iter().for_each(|slot| self.empty(slot));
+        }
+    }
+
     pub fn empty(&mut self, slot: u32) {
         if let Some(expert) = self.expert_in[slot as usize].take() {
             self.slot_of[expert as usize] = None;
@@ -98,7 +111,8 @@ impl Table {
             value < 0.0 || table.score(expert) > LEAD_FACTOR * value + LEAD_USES * table.use_weight
         };
         let least = (0..self.slots()).map(|slot| self.value(slot)).fold(f32::INFINITY, f32::min);
-        let outside = (0..self.experts()).filter(|&expert| self.slot_of(expert).is_none());
+        let outside =
+            (0..self.experts()).filter(|&expert| self.slot_of(expert).is_none() && self.score(expert) > UNWANTED);
         let mut outside: Vec<u32> = outside.filter(|&expert| beats(self, expert, least)).collect();
         if outside.is_empty() {
             return Vec::new();
@@ -141,6 +155,19 @@ mod tests {
         (0..100_000).for_each(|_| table.note(&[3, 1], 1));
         assert_eq!(table.rebalance(usize::MAX), [(3, 1)]);
         assert_eq!((held(&table), table.counts()[3]), (vec![1, 3], 100_006));
+    }
+
+    #[test]
+    fn a_peer_holds_the_best_of_what_the_first_gpu_lacks() {
+        let (mut first, mut peer) = (Table::new(5, 2), Table::new(5, 4));
+        first.start_counting(Some(&[1, 900, 0, 5, 700]));
+        first.rebalance(usize::MAX);
+        peer.complement(&first);
+        assert_eq!(peer.rebalance(usize::MAX), [(3, 0), (0, 1), (2, 2)]);
+        first.admit(3, &[]);
+        peer.complement(&first);
+        peer.rebalance(usize::MAX);
+        assert_eq!((held(&first), held(&peer)), (vec![1, 3], vec![0, 2, 4]));
     }
 
     #[test]

@@ -2,6 +2,7 @@
 
 use super::costs::cpu_work;
 use super::mailbox::HostEnd;
+use super::peer::{Request, StartProgram};
 use super::{Layer, Machine, Tally, Tiers, check_picks, layer_of};
 use crate::error::{Error, Result};
 use crate::executor::Run;
@@ -16,6 +17,8 @@ pub struct Room {
     experts: Vec<u32>,
     weights: Vec<f32>,
     orders: Vec<u32>,
+    /// Each pick's slot on the peer.
+    peer_slots: Vec<u32>,
     /// Each missing expert once, the most used first.
     misses: Vec<u32>,
     jobs: Vec<ExpertJob>,
@@ -29,7 +32,13 @@ pub fn routed<'a>(program: &'a Program, step: &Step) -> &'a Routed {
 }
 
 impl Tiers {
-    pub(super) fn serve(&mut self, machine: &mut Machine, run: Run, step: &Step) -> Result<()> {
+    pub(super) fn serve(
+        &mut self,
+        machine: &mut Machine,
+        run: Run,
+        step: &Step,
+        start_peer: StartProgram,
+    ) -> Result<()> {
         let (layer, room) = (layer_of(&mut self.layers, step), &mut self.room);
         let (routed, tokens) = (routed(&machine.plan.programs[run.program], step), run.control.tokens);
         let layout = Mailbox { width: routed.gate.columns };
@@ -47,18 +56,33 @@ impl Tiers {
         layer.table.note(&room.experts, tokens);
         let left = room.assign(layer, routed.used, self.link_share, &mut self.tally);
         mailbox.give_orders(&room.orders);
-        if room.jobs.is_empty() {
+        let peer = layer.peer.as_ref().filter(|_| room.peer_slots.iter().any(|&slot| slot != Mailbox::NO_SLOT));
+        if room.jobs.is_empty() && peer.is_none() {
             return Ok(());
         }
 
         room.misses[room.misses.len() - left..].iter().for_each(|&expert| layer.read_ahead(machine.memory, expert));
-        let started = Instant::now();
-        let compute = |inputs: &[u16], sums: &mut [f32]| {
-            machine.processor.run_experts(routed, layer.experts, &room.jobs, inputs, sums)
+        let mut seconds = None;
+        let mut on_cpu = |inputs: &[u16], sums: &mut [f32]| {
+            if room.jobs.is_empty() {
+                sums.fill(0.0);
+                return Ok(());
+            }
+            let started = Instant::now();
+            machine.processor.run_experts(routed, layer.experts, &room.jobs, inputs, sums)?;
+            seconds = Some(started.elapsed().as_secs_f64());
+            Ok(())
         };
-        // SAFETY: there are jobs, so the orders left some picks.
+        let compute = |inputs: &[u16], sums: &mut [f32]| {
+            let Some(peer) = peer else { return on_cpu(inputs, sums) };
+            let request = Request { layout, slots: &room.peer_slots, weights: &room.weights, inputs };
+            peer.compute_beside(request, sums, start_peer, |sums| on_cpu(inputs, sums))
+        };
+        // SAFETY: the CPU or the peer has work, so the orders left some picks.
         unsafe { mailbox.answer(tokens, compute) }?;
-        layer.costs.observe_cpu(cpu_work(left, room.jobs.len()), started.elapsed().as_secs_f64());
+        if let Some(seconds) = seconds {
+            layer.costs.observe_cpu(cpu_work(left, room.jobs.len()), seconds);
+        }
         Ok(())
     }
 }
@@ -66,10 +90,16 @@ impl Tiers {
 impl Room {
     /// Fills in the orders and the CPU's jobs, and returns how many of the misses, from the end, are the CPU's.
     fn assign(&mut self, layer: &mut Layer, used: u32, link_share: Option<f64>, tally: &mut Tally) -> usize {
-        let Self { experts, weights, orders, misses, jobs } = self;
+        let Self { experts, weights, orders, peer_slots, misses, jobs } = self;
+        let on_peer =
+            |expert| layer.peer.as_ref()?.table.slot_of(expert).filter(|_| layer.table.slot_of(expert).is_none());
+        peer_slots.clear();
+        peer_slots.extend(experts.iter().map(|&expert| on_peer(expert).unwrap_or(Mailbox::NO_SLOT)));
+        let peer_picks = peer_slots.iter().filter(|&&slot| slot != Mailbox::NO_SLOT).count();
         misses.clear();
-        misses.extend(experts.iter().filter(|&&expert| layer.table.slot_of(expert).is_none()));
-        tally.hits += (experts.len() - misses.len()) as u64;
+        misses.extend(experts.iter().filter(|&&expert| layer.table.slot_of(expert).or(on_peer(expert)).is_none()));
+        tally.hits += (experts.len() - peer_picks - misses.len()) as u64;
+        tally.on_peer += peer_picks as u64;
         misses.sort_unstable_by(|&a, &b| layer.table.score(b).total_cmp(&layer.table.score(a)).then(a.cmp(&b)));
         misses.dedup();
 
@@ -77,7 +107,7 @@ impl Room {
         let wanted = match link_share {
             _ if !layer.is_pinned() => 0,
             Some(share) => (share * misses.len() as f64).round() as usize,
-            None => layer.costs.best_pulls(misses.len(), experts.len()),
+            None => layer.costs.best_pulls(misses.len(), experts.len() - peer_picks),
         };
         let pulled = misses[..wanted].iter().map_while(|&expert| layer.table.admit(expert, experts)).count();
 
@@ -89,6 +119,7 @@ impl Room {
             orders.push(match layer.table.slot_of(expert) {
                 Some(slot) if is_pulled && !experts[..pick].contains(&expert) => Mailbox::ORDER_PULL | slot,
                 Some(slot) => Mailbox::ORDER_USE | slot,
+                None if peer_slots[pick] != Mailbox::NO_SLOT => Mailbox::ORDER_LEAVE,
                 None => {
                     jobs.push(ExpertJob { token: pick as u32 / used, expert, weight });
                     Mailbox::ORDER_LEAVE

@@ -86,7 +86,7 @@ fn rejected_tokens_leave_no_trace_on_the_emulator() {
     check_taking_back(AMPERE, 120);
 }
 
-fn check_snapshots(options: &str) {
+pub fn check_snapshots(options: &str) {
     let mut session = fixture_with_draft(options).session();
     session.feed(&TOKENS[..66]).unwrap();
     // The snapshot falls inside a key block, and after a window that was partly taken back.
@@ -126,7 +126,7 @@ fn snapshots_resume_exactly_on_the_emulator() {
 }
 
 /// Drafts at each position from `first` on, then follows the chain.
-fn check_drafts(options: &str, tier: &str, first: usize) {
+pub fn check_drafts(options: &str, tier: &str, first: usize) {
     let (mut session, mut found) = (fixture_with_draft(options).session(), Table::default());
     session.feed(&TOKENS[..first]).unwrap();
     for &token in &TOKENS[first..] {

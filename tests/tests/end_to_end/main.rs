@@ -12,6 +12,8 @@ mod long_context;
 mod mutation;
 mod other_models;
 mod plan_file;
+mod recipes;
 mod selection;
+mod several_gpus;
 mod support;
 mod tiers;

@@ -20,7 +20,7 @@ fn assert_scores(built: &Built, tokens: usize, options: &str, tier: &str) {
 }
 
 /// Chunks that fetch ahead and that wait for their picks, each followed by windows. Gives the hits and the picks.
-fn converse(built: &Built) -> (u64, u64) {
+pub fn converse(built: &Built) -> (u64, u64) {
     let (mut session, all) = (built.session(), expected("logits"));
     let (mut found, mut wanted) = (Table::default(), Table::default());
     for chunk in [3, 64, 9] {

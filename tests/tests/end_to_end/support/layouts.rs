@@ -7,7 +7,7 @@ use strata_plan::{Cpu, Device, Host, Os, Plan, Precision, Target};
 use stratac::layout::{Options, Placement, layout, place_experts};
 use stratac::model::Model;
 
-fn plan(devices: Vec<Device>, slots: Option<u32>, kv_resident: Option<u32>) -> Plan {
+fn plan(devices: Vec<Device>, placement: Placement, slots: u32) -> Plan {
     let host = Host {
         os: Os::Linux,
         cpu: Cpu::X86_64,
@@ -18,15 +18,10 @@ fn plan(devices: Vec<Device>, slots: Option<u32>, kv_resident: Option<u32>) -> P
     let target =
         Target { devices, host, precision: Precision::Fast, checked: false, nvrtc: None, build_command: String::new() };
     let model = Model::open(Path::new(MODEL), Some(Path::new(DRAFT))).unwrap();
-    let options = Options {
-        context: 4096,
-        kv: KvFormat::F16,
-        chunk: Some(100),
-        conversation_bytes: 1 << 20,
-        placement: Placement { offloading: slots.iter().map(|_| 0).collect(), kv_resident, ..Placement::default() },
-    };
+    let options =
+        Options { context: 4096, kv: KvFormat::F16, chunk: Some(100), conversation_bytes: 1 << 20, placement };
     let mut plan = layout(&model, &target, &options).unwrap().plan;
-    place_experts(&mut plan, slots);
+    place_experts(&mut plan, Some(slots));
     for (index, kernel) in plan.kernels.iter_mut().enumerate() {
         kernel.image = [b"\x7fELF\x02\x01".as_slice(), &[0; 58], &index.to_le_bytes()].concat();
     }
@@ -35,19 +30,23 @@ fn plan(devices: Vec<Device>, slots: Option<u32>, kv_resident: Option<u32>) -> P
 }
 
 pub fn cpu_plan() -> Plan {
-    plan(Vec::new(), None, None)
+    placed_plan(&[], Placement::default())
 }
 
 pub fn gpu_plan(arch: u32) -> Plan {
-    plan(vec![gpu(arch)], None, None)
+    placed_plan(&[arch], Placement::default())
 }
 
 pub fn offloaded_plan(slots: u32) -> Plan {
-    plan(vec![gpu(120)], Some(slots), None)
+    plan(vec![gpu(120)], Placement { offloading: vec![0], ..Placement::default() }, slots)
 }
 
 pub fn paged_plan(resident: u32) -> Plan {
-    plan(vec![gpu(86)], None, Some(resident))
+    placed_plan(&[86], Placement { kv_resident: Some(resident), ..Placement::default() })
+}
+
+pub fn placed_plan(archs: &[u32], placement: Placement) -> Plan {
+    plan(archs.iter().copied().map(gpu).collect(), placement, 3)
 }
 
 fn gpu(arch: u32) -> Device {

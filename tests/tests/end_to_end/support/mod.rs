@@ -5,7 +5,7 @@ mod programs;
 mod random;
 mod table;
 
-pub use layouts::{cpu_plan, gpu_plan, offloaded_plan, paged_plan};
+pub use layouts::{cpu_plan, gpu_plan, offloaded_plan, paged_plan, placed_plan};
 pub use programs::{Built, kernel_cache, product, python, run, stratac};
 pub use random::Random;
 pub use table::{Table, argmax, log_softmax};

@@ -125,10 +125,13 @@ impl Built {
         Table::read(self.folder.path().join("logits.npy"))
     }
 
-    /// In this process, on the CPU or on an emulated Ampere GPU.
+    /// In this process, on the CPU or on emulated Ampere GPUs.
     pub fn session(&self) -> Session {
         fn ampere() -> driver::Result<Arc<dyn Driver>> {
-            Ok(Arc::new(EmulatedDriver::new(Options { gpus: vec![emulated_gpu(86, 12 << 30)], ..Options::default() })))
+            Ok(Arc::new(EmulatedDriver::new(Options {
+                gpus: vec![emulated_gpu(86, 12 << 30); 2],
+                ..Options::default()
+            })))
         }
         Session::open(&self.path(), ampere).unwrap()
     }
