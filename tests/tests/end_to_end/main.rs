@@ -15,5 +15,6 @@ mod plan_file;
 mod recipes;
 mod selection;
 mod several_gpus;
+mod stored;
 mod support;
 mod tiers;
