@@ -28,6 +28,8 @@ const DEFAULT_CPU_CONTEXT: u32 = 32_768;
 /// Every fit has room for the first, so that a follow-up question need not read the conversation again.
 const LEAST_SNAPSHOTS: u64 = 2;
 const DEFAULT_SNAPSHOTS: u64 = 8;
+/// Page tables take 8 bytes of VRAM for each 4 KiB of pinned memory.
+const BYTES_MAPPED_PER_TABLE_BYTE: u64 = 512;
 
 /// A model laid out for one choice and context, whether or not it fits.
 pub struct Trial {
@@ -172,7 +174,11 @@ impl<'a> Fitter<'a> {
                 }
             }
         }
+        // The device maps all pinned memory. Experts count as pinned here, and conversations may yet be.
+        let conversations = plan.buffers[plan.ports.conversations.index()].bytes;
+        let mapped = (plan.pinned_bytes() + conversations).min(plan.target.host.pinned_budget_bytes);
         CATALOGUE.driver_bytes(&plan.target.devices[index], self.stack_bytes, kernels.len(), graph_steps)
+            + mapped / BYTES_MAPPED_PER_TABLE_BYTE
     }
 
     fn trial(&self, choice: Choice, context: u32, conversation_bytes: u64) -> Result<Trial> {
