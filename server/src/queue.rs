@@ -119,6 +119,8 @@ impl Listener for Relay<'_> {
 /// Runs jobs until the queue is closed and empty, or the model fails.
 pub(crate) fn work(engine: &mut Engine, server: &Server) -> std::result::Result<(), Error> {
     while let Some(Job { route, request, updates }) = server.queue.next() {
+        // If the process is killed from outside, this is its last word.
+        server.log.line(format!("{route}: starting on a prompt of {} tokens", request.prompt.len()));
         let outcome = match engine.run(request, &mut Relay { server, updates: &updates }) {
             Ok(outcome) => outcome,
             Err(error) => {

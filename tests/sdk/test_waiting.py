@@ -125,6 +125,14 @@ def test_the_drain_has_a_limit():
         assert (blocker.getresponse().status, server.process.wait(60)) == (503, 0)
 
 
+def test_a_request_is_logged_before_its_work_ends():
+    with scripted(*SLOW) as server:
+        blocker = occupy(server)
+        wait_until(lambda: f"{CHAT}: starting on a prompt of" in server.log)
+        assert "generated" not in server.log
+        blocker.close()
+
+
 def test_a_fault_fails_every_open_request_and_the_process():
     with scripted(*SLOW) as server:
         blocker, doomed = occupy(server), []
