@@ -120,7 +120,7 @@ impl Listener for Relay<'_> {
 pub(crate) fn work(engine: &mut Engine, server: &Server) -> std::result::Result<(), Error> {
     while let Some(Job { route, request, updates }) = server.queue.next() {
         // If the process is killed from outside, this is its last word.
-        server.log.line(format!("{route}: starting on a prompt of {} tokens", request.prompt.len()));
+        server.log.line(format!("{route}: starting on a prompt of {} tokens", request.prompt().len()));
         let outcome = match engine.run(request, &mut Relay { server, updates: &updates }) {
             Ok(outcome) => outcome,
             Err(error) => {

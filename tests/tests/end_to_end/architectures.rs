@@ -3,15 +3,23 @@
 use crate::support::*;
 use strata_plan::cubin::{self, CubinError};
 
-const GPUS: [&str; 8] = ["v100:32GB", "rtx2080ti", "a100:40GB", "rtx3090", "rtx4090", "h200", "rtx5090", "sm_121"];
-
-/// A dry run ends in the verifier, which reads each cubin's architecture, registers and shared memory.
 #[test]
 #[ignore = "slow, and needs NVRTC and numpy"]
-fn four_layers_of_the_real_model_fit_every_gpu_at_the_longest_context() {
+fn each_kernel_variant_fits_its_gpu() {
+    check_four_real_layers_at_the_longest_context(&["v100:32GB", "rtx2080ti", "rtx3090", "sm_121"]);
+}
+
+#[test]
+#[ignore = "slow, and needs NVRTC and numpy"]
+fn the_remaining_gpus_fit_too() {
+    check_four_real_layers_at_the_longest_context(&["a100:40GB", "rtx4090", "h200", "rtx5090"]);
+}
+
+/// A dry run ends in the verifier, which reads each cubin's architecture, registers and shared memory.
+fn check_four_real_layers_at_the_longest_context(gpus: &[&str]) {
     let folder = tempfile::tempdir().unwrap();
     python("standin.py", [folder.path().to_str().unwrap(), "--hollow", "--layers", "4"]);
-    for gpu in GPUS {
+    for &gpu in gpus {
         let mut build = product("stratac");
         build.current_dir(folder.path()).args(["build", "--gpu", gpu, "--ctx", "262144", "--dry-run", "--json"]);
         let report = run(build.arg("--cache").arg(kernel_cache())).succeeded().stdout;
