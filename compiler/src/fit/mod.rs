@@ -174,9 +174,8 @@ impl<'a> Fitter<'a> {
                 }
             }
         }
-        // The device maps all pinned memory. Experts count as pinned here, and conversations may yet be.
-        let conversations = plan.buffers[plan.ports.conversations.index()].bytes;
-        let mapped = (plan.pinned_bytes() + conversations).min(plan.target.host.pinned_budget_bytes);
+        // The device maps all pinned memory, which at this point includes every offloaded expert.
+        let mapped = plan.pinned_bytes().min(plan.target.host.pinned_budget_bytes);
         CATALOGUE.driver_bytes(&plan.target.devices[index], self.stack_bytes, kernels.len(), graph_steps)
             + mapped / BYTES_MAPPED_PER_TABLE_BYTE
     }
