@@ -3,10 +3,7 @@
 use crate::options::{Machine, Settings};
 use clap::{Args, Parser, Subcommand};
 use std::path::PathBuf;
-use std::sync::LazyLock;
-
-static VERSION: LazyLock<String> =
-    LazyLock::new(|| format!("{} (plan format {})", env!("CARGO_PKG_VERSION"), strata_plan::file::FORMAT_VERSION));
+use strata_command::VERSION;
 
 /// Compiles a GGUF model into a plan that is proved to fit one machine, for strata-run to carry out.
 #[derive(Parser)]

@@ -1,11 +1,12 @@
 //! Assembles a plan's kernels in parallel, through a cache on disk.
 
-use crate::staged::folder_of;
-use crate::{Assembler, Error, Result, output};
+use crate::{Assembler, Error, Result};
 use indicatif::ProgressBar;
 use rayon::prelude::*;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use strata_command::paths::folder_of;
+use strata_command::staged;
 use strata_kernels::cuda::{HEADERS, KernelSource};
 use strata_plan::Resources;
 
@@ -107,7 +108,7 @@ fn store(entry: &Path, (image, resources): &Cubin) {
     let Resources { registers, static_shared_bytes, local_bytes } = *resources;
     let rest = [[registers, static_shared_bytes, local_bytes].map(u32::to_le_bytes).as_flattened(), image].concat();
     if std::fs::create_dir_all(folder_of(entry)).is_ok() {
-        let _ = output::write_by_rename(entry, &[blake3::hash(&rest).as_bytes(), &rest[..]].concat());
+        let _ = staged::write(entry, &[blake3::hash(&rest).as_bytes(), &rest[..]].concat());
     }
 }
 

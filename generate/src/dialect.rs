@@ -32,9 +32,9 @@ pub(crate) struct ThinkTokens {
 
 impl Dialect {
     pub fn new(text: &Text, options: &Options) -> Result<Self, Error> {
-        let tokenizer = Tokenizer::new(&text.vocabulary).map_err(Error::Plan)?;
+        let tokenizer = Tokenizer::new(&text.vocabulary).map_err(Error::Text)?;
         let source = text.chat_template.as_deref();
-        let template = source.map(|source| ChatTemplate::new(source, &tokenizer)).transpose().map_err(Error::Plan)?;
+        let template = source.map(|source| ChatTemplate::new(source, &tokenizer)).transpose().map_err(Error::Text)?;
         let mentions = |tag| source.is_some_and(|source| source.contains(tag));
         let call_opener = CALL_OPENERS.into_iter().find(|&opener| mentions(opener)).unwrap_or(CALL_OPENERS[0]);
         let accepts = |effort: &&str| {

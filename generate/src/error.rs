@@ -1,3 +1,5 @@
+//! Why a request was refused or broke off.
+
 use crate::Fault;
 
 #[derive(Debug, thiserror::Error)]
@@ -5,8 +7,9 @@ pub enum Error {
     /// The caller asked for something that cannot be done.
     #[error("{0}")]
     Usage(String),
-    #[error("the plan is damaged: {0}; build it again")]
-    Plan(strata_text::Error),
+    /// The plan's tokenizer or template is unusable.
+    #[error("{0}; build the plan again")]
+    Text(strata_text::Error),
     #[error(
         "the prompt has {tokens} tokens, and the plan's context of {context} must hold the answer too; \
          shorten it, or build with a larger --ctx"
@@ -16,13 +19,25 @@ pub enum Error {
     Fault(#[from] Fault),
 }
 
-impl Error {
-    pub fn exit_code(&self) -> u8 {
-        match self {
-            Self::Usage(_) => 2,
-            Self::Plan(_) => 3,
-            Self::Overflow { .. } => 4,
-            Self::Fault(_) => 5,
+impl From<Error> for strata_command::Error {
+    fn from(error: Error) -> Self {
+        match error {
+            Error::Usage(message) => Self::Usage(message),
+            Error::Text(_) => Self::file("the plan", error),
+            Error::Overflow { .. } => Self::Unfit(error.to_string()),
+            Error::Fault(fault) => fault.into(),
         }
+    }
+}
+
+impl From<Fault> for strata_command::Error {
+    fn from(fault: Fault) -> Self {
+        Self::Fault(fault.0)
+    }
+}
+
+impl From<strata_command::Error> for Fault {
+    fn from(error: strata_command::Error) -> Self {
+        Self(error.to_string())
     }
 }

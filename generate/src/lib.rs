@@ -2,6 +2,10 @@
 //!
 //! A [`Dialect`] turns a [`Chat`] into a [`Request`] on any thread. The [`Engine`], on the thread that owns the
 //! [`Model`], runs one request at a time and tells a [`Listener`] what comes of it.
+//!
+//! This crate's Rust interface is internal to the workspace and unstable.
+
+#![forbid(unsafe_code)]
 
 mod answer;
 mod cache;
@@ -16,7 +20,6 @@ mod output;
 mod request;
 mod sampling;
 mod speculation;
-pub mod terminal;
 
 pub use chat::{Chat, Message, Role, Tool, ToolCall, ToolChoice};
 pub use dialect::Dialect;

@@ -2,6 +2,8 @@
 //!
 //! The file format is stable; this crate's Rust interface is internal to the workspace and unstable.
 
+#![forbid(unsafe_code)]
+
 pub mod abi;
 pub mod cubin;
 pub mod file;

@@ -86,3 +86,11 @@ pub struct Contents {
     /// BLAKE3 of each [`HASH_PIECE_BYTES`] of the buffer. Empty for a table read in place from its GGUF shard.
     pub hashes: Vec<Hash>,
 }
+
+impl Contents {
+    /// The start, the length and the hash of each piece of a buffer of `bytes`.
+    pub fn pieces(&self, bytes: u64) -> impl Iterator<Item = (u64, u64, &Hash)> {
+        let starts = (0..bytes).step_by(HASH_PIECE_BYTES as usize);
+        starts.zip(&self.hashes).map(move |(start, hash)| (start, HASH_PIECE_BYTES.min(bytes - start), hash))
+    }
+}

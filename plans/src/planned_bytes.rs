@@ -36,7 +36,8 @@ impl Plan {
         })
     }
 
-    fn bytes_in(&self, place: Place) -> u64 {
+    /// The arenas in one place.
+    pub fn bytes_in(&self, place: Place) -> u64 {
         self.arenas.iter().filter(|arena| arena.place == place).map(|arena| arena.bytes).fold(0, u64::saturating_add)
     }
 }

@@ -36,6 +36,18 @@ pub enum ProgramKind {
     Peer,
 }
 
+impl ProgramKind {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Window => "window",
+            Self::Chunk => "chunk",
+            Self::Head => "head",
+            Self::Draft => "draft",
+            Self::Peer => "peer",
+        }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Operation {
     /// For people: `attention`, `experts`.
@@ -170,6 +182,19 @@ pub struct Kernel {
     /// Stored in a section of its own.
     #[serde(skip)]
     pub image: Vec<u8>,
+}
+
+impl Kernel {
+    /// What each block takes.
+    pub fn shared_bytes(&self) -> u64 {
+        u64::from(self.resources.static_shared_bytes) + u64::from(self.dynamic_shared_bytes)
+    }
+}
+
+impl std::fmt::Display for Kernel {
+    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(out, "{} [{}]", self.name, self.variant)
+    }
 }
 
 /// As read from the cubin.

@@ -1,3 +1,5 @@
+//! The types of weight, and the size of their blocks.
+
 use serde::{Deserialize, Serialize};
 
 /// How a tensor's values are coded, by the names that GGUF uses. New types go at the end.

@@ -1,10 +1,11 @@
 //! The command line.
 
-use clap::builder::{PossibleValuesParser, TypedValueParser};
+use clap::builder::{PathBufValueParser, PossibleValuesParser, TypedValueParser};
 use clap::{ArgGroup, Args, Parser, value_parser};
-use std::path::PathBuf;
-use std::sync::LazyLock;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
+use strata_command::paths::{check_output, expand_home};
+use strata_command::{VERSION, staged};
 use strata_kernels::cpu::InstructionSet;
 use strata_plan::abi::MAX_WINDOW;
 
@@ -19,19 +20,13 @@ Examples:
 
 Exit codes: 2 usage, 3 a bad or damaged file, 4 the wrong machine or too little memory, 5 a fault while running.";
 
-pub fn version() -> &'static str {
-    static VERSION: LazyLock<String> =
-        LazyLock::new(|| format!("{} (plan format {})", env!("CARGO_PKG_VERSION"), strata_plan::file::FORMAT_VERSION));
-    &VERSION
-}
-
 /// Runs a plan made by stratac. With no other option, it opens a chat in the terminal.
 #[derive(Debug, Parser)]
-#[command(name = "strata-run", version = version(), after_help = EXAMPLES, arg_required_else_help = true)]
+#[command(name = "strata-run", version = VERSION.as_str(), after_help = EXAMPLES, arg_required_else_help = true)]
 #[command(group(ArgGroup::new("mode")), group(ArgGroup::new("at_depths").args(["bench", "self_test"])))]
 pub struct Cli {
     /// The plan, from `stratac build`
-    #[arg(value_name = "PLAN.sp", required_unless_present = "completions")]
+    #[arg(value_name = "PLAN.sp", required_unless_present = "completions", value_parser = path())]
     pub plan: Option<PathBuf>,
 
     /// Answer this and end
@@ -62,14 +57,28 @@ pub struct Cli {
     pub machine: Machine,
 }
 
+impl Cli {
+    /// Refuses an output that would replace an input. A routing profile may replace the one that it includes.
+    pub fn check_outputs(&self) -> crate::Result<()> {
+        let experts = &self.machine.experts;
+        let read = [&self.plan, &self.scoring.score, &experts.routing].map(Option::as_deref);
+        for (output, inputs) in [(&self.scoring.logits, &read[..]), (&experts.save_routing, &read[..2])] {
+            if let Some(output) = output.as_deref().filter(|output| !staged::is_stream(output)) {
+                check_output(output, &inputs.iter().flatten().copied().collect::<Vec<&Path>>())?;
+            }
+        }
+        Ok(())
+    }
+}
+
 #[derive(Debug, Args)]
 pub struct Scoring {
     /// Read these int32 token ids and write their logits
-    #[arg(long, value_name = "TOKENS.npy", group = "mode", requires = "logits")]
+    #[arg(long, value_name = "TOKENS.npy", group = "mode", requires = "logits", value_parser = path())]
     pub score: Option<PathBuf>,
 
     /// Where the f32 logits go
-    #[arg(long, value_name = "OUT.npy", requires = "score")]
+    #[arg(long, value_name = "OUT.npy", requires = "score", value_parser = path())]
     pub logits: Option<PathBuf>,
 
     /// Tokens to read at a time: up to 8 as decode windows, more as prompt chunks [default and most: the plan's chunk]
@@ -149,16 +158,20 @@ pub struct Machine {
 #[derive(Debug, Args)]
 pub struct Experts {
     /// Fill the GPU's slots from this routing profile
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", value_parser = path())]
     pub routing: Option<PathBuf>,
 
     /// Write a routing profile, every minute and at the end; it includes the one that --routing gives
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", value_parser = path())]
     pub save_routing: Option<PathBuf>,
 
     /// The share of misses, 0 to 1, that the GPU pulls; the CPU computes the rest [default: the fastest, as measured]
     #[arg(long, value_name = "SHARE", value_parser = share)]
     pub link_share: Option<f64>,
+}
+
+fn path() -> impl TypedValueParser<Value = PathBuf> {
+    PathBufValueParser::new().map(|path| expand_home(&path))
 }
 
 fn share(text: &str) -> Result<f64, &'static str> {
@@ -178,9 +191,21 @@ fn seconds(text: &str) -> Result<Duration, &'static str> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use std::collections::BTreeSet;
 
     fn parses(arguments: &str) -> bool {
         Cli::try_parse_from(["strata-run"].into_iter().chain(arguments.split(' '))).is_ok()
+    }
+
+    #[test]
+    fn the_manual_and_the_help_have_the_same_flags() {
+        let manual = std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/command-line.md")).unwrap();
+        let words = manual.split_once("\n## strata-run\n").unwrap().1.split(|c: char| !c.is_alphanumeric() && c != '-');
+        let flags =
+            words.filter_map(|word| word.strip_prefix("--")).filter(|flag| flag.starts_with(char::is_alphabetic));
+        let command = <Cli as clap::CommandFactory>::command();
+        let known: BTreeSet<_> = command.get_arguments().filter_map(clap::Arg::get_long).collect();
+        assert_eq!(flags.collect::<BTreeSet<_>>(), known);
     }
 
     #[test]

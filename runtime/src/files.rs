@@ -1,29 +1,11 @@
-//! Opens a plan and the weight files that it names.
+//! Opens the weight files that a plan names.
 
-use crate::error::{Error, Result};
+use crate::{Error, Result};
 use std::fs::File;
 use std::path::{Path, PathBuf};
+use strata_command::plan_file;
 use strata_plan::{Plan, Role, WeightFile};
 use strata_system::{Advice, Mapping};
-
-pub fn read_plan(path: &Path) -> Result<Plan> {
-    let (_, bytes) = map(path).map_err(|error| Error::file(path, format!("cannot read the plan: {error}")))?;
-    let plan = strata_plan::file::decode(&bytes).map_err(|error| Error::file(path, error))?;
-    strata_plan::verify(&plan).map_err(|error| {
-        Error::file(path, format!("the plan is not safe to run: {error}; build it again with `stratac build`"))
-    })?;
-    Ok(plan)
-}
-
-fn map(path: &Path) -> std::io::Result<(File, Mapping)> {
-    // Opening a pipe would block.
-    if !std::fs::metadata(path)?.is_file() {
-        return Err(std::io::Error::other("it is not a regular file"));
-    }
-    let file = File::open(path)?;
-    let mapping = Mapping::new(&file)?;
-    Ok((file, mapping))
-}
 
 /// A weight file of the size and identity that the plan expects.
 pub struct OpenFile {
@@ -33,8 +15,7 @@ pub struct OpenFile {
 }
 
 pub fn open_weights(plan: &Plan, plan_path: &Path) -> Result<Vec<OpenFile>> {
-    let folder = plan_path.parent().unwrap_or(Path::new(""));
-    let files = plan.files.iter().map(|expected| open(expected, folder)).collect::<Result<Vec<_>>>()?;
+    let files = plan.files.iter().map(|expected| open(expected, plan_path)).collect::<Result<Vec<_>>>()?;
     for buffer in &plan.buffers {
         if let Role::Weight(contents) = &buffer.role
             && contents.hashes.is_empty()
@@ -46,12 +27,13 @@ pub fn open_weights(plan: &Plan, plan_path: &Path) -> Result<Vec<OpenFile>> {
     Ok(files)
 }
 
-fn open(expected: &WeightFile, folder: &Path) -> Result<OpenFile> {
-    let path = folder.join(&expected.path);
+fn open(expected: &WeightFile, plan_path: &Path) -> Result<OpenFile> {
+    let path = plan_file::locate(plan_path, expected);
     let refuse = |cause: String| {
         Error::file(&path, format!("{cause}; restore the file that the plan was built with, or build the plan again"))
     };
-    let (file, mapping) = map(&path).map_err(|error| refuse(format!("cannot read these weights: {error}")))?;
+    let (file, mapping) =
+        plan_file::map(&path).map_err(|error| refuse(format!("cannot read these weights: {error}")))?;
     let bytes = mapping.len() as u64;
     if bytes != expected.bytes {
         let kind = if bytes < expected.bytes { "truncated, or another model's" } else { "another model's" };
@@ -80,7 +62,7 @@ mod tests {
             identity_bytes: 4,
         };
         let refusal = || {
-            let error = open(&expected, folder.path()).err().expect("a refusal");
+            let error = open(&expected, &folder.path().join("plan.sp")).err().expect("a refusal");
             assert_eq!(error.exit_code(), 3);
             assert!(error.to_string().contains("model.pack"), "{error}");
             error.to_string()
@@ -93,6 +75,6 @@ mod tests {
             assert!(refusal().contains(cause), "{}", refusal());
         }
         std::fs::write(folder.path().join("model.pack"), "head5678").unwrap();
-        assert_eq!(&*open(&expected, folder.path()).unwrap().mapping, b"head5678");
+        assert_eq!(&*open(&expected, &folder.path().join("plan.sp")).unwrap().mapping, b"head5678");
     }
 }

@@ -1,8 +1,8 @@
 //! The plan's devices on this machine's cards: contexts, streams, events and loaded kernels.
 
-use crate::driver::{Context, Driver, DriverError, Event, Function, FunctionAttribute, OpenDriver, Stream};
-use crate::error::{Error, Result};
+use crate::driver::{self, Context, Driver, DriverError, Event, Function, FunctionAttribute, OpenDriver, Stream};
 use crate::machine::{self, Card};
+use crate::{Error, Result};
 use std::collections::hash_map::Entry;
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -100,7 +100,7 @@ impl Gpus {
         }
         let Some(first) = target.devices.first() else { return Ok(Self::default()) };
         let unusable = |error: DriverError| {
-            Error::Machine(format!(
+            Error::Unfit(format!(
                 "the plan needs a GPU ({}, sm_{}), but {error}; check that `nvidia-smi` works, or {}",
                 first.name,
                 first.cubin_arch,
@@ -118,7 +118,7 @@ impl Gpus {
                 Ok(Lane { driver: driver.clone(), context, stream: driver.create_stream()?, deadline })
             };
             let refuse = |error: DriverError| {
-                Error::Machine(format!("cannot use {card}: {error}; see `nvidia-smi` for other programs on it"))
+                Error::Unfit(format!("cannot use {card}: {error}; see `nvidia-smi` for other programs on it"))
             };
             gpus.lanes.insert((device, 0), open().map_err(refuse)?);
         }
@@ -208,16 +208,13 @@ fn load(lane: &Lane, kernel: &Kernel, in_graph: bool) -> Result<Function, Driver
 
 fn refusal(plan: &Plan, kernel: &Kernel, card: &Card, driver_version: u32, error: DriverError) -> Error {
     let (major, minor) = plan.target.nvrtc.unwrap_or_default();
-    Error::Machine(format!(
-        "{card} refused the kernel {} ({}): {error}. The kernel is for sm_{}, from NVRTC {major}.{minor}, and uses {} \
-         bytes of shared memory; the card allows {} and its driver is for CUDA {}.{}. Update the driver, or {}",
-        kernel.name,
-        kernel.variant,
+    Error::Unfit(format!(
+        "{card} refused the kernel {kernel}: {error}. The kernel is for sm_{}, from NVRTC {major}.{minor}, and uses {} \
+         bytes of shared memory; the card allows {} and its driver is for CUDA {}. Update the driver, or {}",
         kernel.arch,
-        kernel.dynamic_shared_bytes + kernel.resources.static_shared_bytes,
+        kernel.shared_bytes(),
         card.info.shared_bytes_per_block,
-        driver_version / 1000,
-        driver_version % 1000 / 10,
+        driver::release(driver_version),
         machine::rebuild_advice(&plan.target, "auto")
     ))
 }

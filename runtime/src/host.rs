@@ -1,7 +1,7 @@
 //! Runs operations on the CPU.
 
-use crate::error::{Error, Result};
 use crate::memory::{Memory, Region};
+use crate::{Error, Result};
 use strata_kernels::cpu::{self, Cpu, ExpertJob, InstructionSet};
 use strata_plan::abi::Control;
 use strata_plan::op::{Op, Routed};
@@ -21,7 +21,7 @@ pub struct Processor {
 impl Processor {
     pub fn new(options: CpuOptions, precision: Precision, workspace_bytes: u64) -> Result<Self> {
         let cpu = Cpu::new(options.threads, options.instructions, precision, workspace_bytes);
-        Ok(Self { cpu: cpu.map_err(|error| Error::Machine(error.to_string()))?, addresses: Vec::new() })
+        Ok(Self { cpu: cpu.map_err(|error| Error::Unfit(error.to_string()))?, addresses: Vec::new() })
     }
 
     pub fn for_host_steps(plan: &Plan, options: CpuOptions) -> Result<Self> {

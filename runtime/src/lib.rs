@@ -2,55 +2,56 @@
 //!
 //! This crate's Rust interface is internal to the workspace and unstable.
 
+#![deny(unsafe_code)]
+
 mod bench;
 mod check;
 mod cli;
+#[allow(unsafe_code, reason = "calls the driver")]
 pub mod driver;
-mod error;
 mod executor;
 mod files;
 mod gpus;
+#[allow(unsafe_code, reason = "gives the CPU's code the addresses of buffers")]
 mod host;
 mod machine;
+#[allow(unsafe_code, reason = "owns the arenas")]
 mod memory;
 mod npy;
 mod score;
 mod session;
 mod start;
 mod stream;
+mod terminal;
+#[allow(unsafe_code, reason = "shares memory with running kernels")]
 mod tiers;
+#[allow(unsafe_code, reason = "fills the arenas from many threads")]
 mod weights;
 
+/// Public only for the workspace's tests.
+#[doc(hidden)]
 pub use session::Session;
 
-use clap::{CommandFactory, Parser};
 use cli::Cli;
 use driver::OpenDriver;
-use error::{Error, Result};
 use start::Start;
 use std::ffi::OsString;
-use std::fmt::Display;
-use std::io::Write;
 use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::Instant;
-use strata_generate::{Engine, terminal};
+use strata_command::{Error, Result, plan_file, print_completions};
+use strata_generate::Engine;
 
 /// The whole of `strata-run`, on the driver that `open_driver` gives. The first argument is the program's name.
 pub fn main_with(arguments: impl IntoIterator<Item = OsString>, open_driver: OpenDriver) -> ExitCode {
     let started = Instant::now();
-    match run(&Cli::parse_from(arguments), open_driver, started) {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            log(format_args!("error: {error}"));
-            ExitCode::from(error.exit_code())
-        }
-    }
+    strata_command::main(arguments, |cli| run(&cli, open_driver, started))
 }
 
 fn run(cli: &Cli, open_driver: OpenDriver, started: Instant) -> Result<()> {
-    let Some(path) = &cli.plan else { return cli.completions.map_or(Ok(()), print_completions) };
-    let plan = Arc::new(files::read_plan(path)?);
+    let Some(path) = &cli.plan else { return cli.completions.map_or(Ok(()), print_completions::<Cli>) };
+    cli.check_outputs()?;
+    let plan = Arc::new(plan_file::read(path)?);
     let start = Start { plan: plan.clone(), path, options: &cli.machine, open_driver, started };
     let (scoring, measuring) = (&cli.scoring, &cli.measuring);
     if let Some((tokens, logits)) = scoring.score.as_ref().zip(scoring.logits.as_ref()) {
@@ -70,31 +71,15 @@ fn run(cli: &Cli, open_driver: OpenDriver, started: Instant) -> Result<()> {
         }
         session.close()
     } else {
-        let listener = cli.serve.then(|| cli.server.bind()).transpose()?;
+        let port = cli.serve.then(|| cli.server.bind()).transpose()?;
         let (mut session, dialect) = start.session_and_dialect(&cli.generation)?;
         let mut engine = Engine::new(&mut session, dialect);
-        match (listener, &cli.prompt) {
-            (Some(listener), _) => strata_server::serve(&mut engine, listener, &plan.model.name),
+        match (port, &cli.prompt) {
+            (Some(port), _) => strata_server::serve(&mut engine, port, &plan.model.name),
             (None, Some(prompt)) => terminal::answer(&mut engine, prompt),
             (None, None) => terminal::chat(&mut engine),
         }?;
         drop(engine);
         session.close()
     }
-}
-
-fn print_completions(shell: clap_complete::Shell) -> Result<()> {
-    let mut script = Vec::new();
-    clap_complete::generate(shell, &mut Cli::command(), "strata-run", &mut script);
-    say(String::from_utf8_lossy(&script).trim_end())
-}
-
-/// A line of results. Unlike `println!`, it does not panic when the reader has gone.
-fn say(line: impl Display) -> Result<()> {
-    writeln!(std::io::stdout(), "{line}").map_err(|error| Error::file("standard output", error))
-}
-
-fn log(line: impl Display) {
-    // With nowhere to report to, the exit code still tells.
-    let _ = writeln!(std::io::stderr(), "{line}");
 }

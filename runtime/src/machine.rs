@@ -1,7 +1,8 @@
 //! Compares this machine with the one that the plan was made for, before any weight is loaded.
 
-use crate::driver::DeviceInfo;
-use crate::error::{Error, Result, size};
+use crate::driver::{self, DeviceInfo};
+use crate::{Error, Result};
+use strata_command::units::size_and_bytes;
 use strata_plan::{Cpu, Device, Place, Plan, Target};
 
 /// A GPU of this machine.
@@ -62,7 +63,7 @@ pub fn choose_cards(target: &Target, found: Vec<DeviceInfo>, wanted: &[String]) 
                 format!("{needs}, and this machine has {inventory}; {sharing}{advice}")
             }),
         };
-        chosen.push(card.map_err(Error::Machine)?.clone());
+        chosen.push(card.map_err(Error::Unfit)?.clone());
     }
     Ok(chosen)
 }
@@ -80,11 +81,10 @@ fn first_suitable<'a>(device: &Device, cards: &'a [Card], taken: &[Card], later:
 /// Cubins run on any driver of their compiler's major version, or a later one.
 pub fn check_driver(target: &Target, version: u32) -> Result<()> {
     match target.nvrtc {
-        Some((major, minor)) if version / 1000 < major => Err(Error::Machine(format!(
+        Some((major, minor)) if version / 1000 < major => Err(Error::Unfit(format!(
             "the plan's cubins come from NVRTC {major}.{minor} and need a driver for CUDA {major}.0 or later, but this \
-             one is for CUDA {}.{}; update the driver, or build the plan again with NVRTC 12.9",
-            version / 1000,
-            version % 1000 / 10
+             one is for CUDA {}; update the driver, or build the plan again with NVRTC 12.9",
+            driver::release(version)
         ))),
         _ => Ok(()),
     }
@@ -101,34 +101,29 @@ pub fn check_cpu(target: &Target, found: Cpu) -> Result<()> {
     if target.accepts(found) {
         return Ok(());
     }
-    Err(Error::Machine(format!(
+    Err(Error::Unfit(format!(
         "the plan is for an {planned} CPU{features}, and this one is {name}; build it again with `--cpu {name}`"
     )))
-}
-
-pub fn arena_bytes(plan: &Plan, device: usize) -> u64 {
-    let place = Place::Gpu { device: device as u32 };
-    plan.arenas.iter().filter(|arena| arena.place == place).map(|arena| arena.bytes).sum()
 }
 
 /// A card that shares the host's memory counts here, since its driver takes file cache for used memory.
 pub fn check_ram(plan: &Plan, cards: &[Card]) -> Result<()> {
     let ram = strata_system::ram()
-        .map_err(|error| Error::Machine(format!("cannot tell how much memory this machine has: {error}")))?;
+        .map_err(|error| Error::Unfit(format!("cannot tell how much memory this machine has: {error}")))?;
     let integrated = cards.iter().enumerate().filter(|(_, card)| card.info.integrated);
-    let shared: u64 = integrated.map(|(device, _)| arena_bytes(plan, device)).sum();
+    let shared: u64 = integrated.map(|(device, _)| plan.bytes_in(Place::Gpu { device: device as u32 })).sum();
     let needed = plan.host_bytes() + shared;
     if needed <= ram.available_bytes {
         return Ok(());
     }
-    Err(Error::Machine(format!(
+    Err(Error::Unfit(format!(
         "the plan needs {} of RAM{}, and {} of {} is available to this process, file cache included; \
          free {}, or build the plan again with `--ram {}MiB`",
-        size(needed),
+        size_and_bytes(needed),
         if shared > 0 { " for the host and the GPU together" } else { "" },
-        size(ram.available_bytes),
-        size(ram.total_bytes),
-        size(needed - ram.available_bytes),
+        size_and_bytes(ram.available_bytes),
+        size_and_bytes(ram.total_bytes),
+        size_and_bytes(needed - ram.available_bytes),
         ram.available_bytes >> 20
     )))
 }
@@ -136,16 +131,16 @@ pub fn check_ram(plan: &Plan, cards: &[Card]) -> Result<()> {
 /// `free_bytes` is what the card has left once its context and modules are in place.
 pub fn check_vram(plan: &Plan, cards: &[Card], card: &Card, free_bytes: u64) -> Result<()> {
     let sharing = cards.iter().enumerate().filter(|(_, other)| other.ordinal == card.ordinal);
-    let needed: u64 = sharing.map(|(device, _)| arena_bytes(plan, device)).sum();
+    let needed: u64 = sharing.map(|(device, _)| plan.bytes_in(Place::Gpu { device: device as u32 })).sum();
     if card.info.integrated || needed <= free_bytes {
         return Ok(());
     }
-    Err(Error::Machine(format!(
+    Err(Error::Unfit(format!(
         "the plan needs {} of VRAM besides the driver's own, and {card} has {} free; stop other programs on it to \
          free {}, or {}",
-        size(needed),
-        size(free_bytes),
-        size(needed - free_bytes),
+        size_and_bytes(needed),
+        size_and_bytes(free_bytes),
+        size_and_bytes(needed - free_bytes),
         rebuild_advice(&plan.target, &format!("sm_{}:{}MiB", card.info.arch, free_bytes >> 20))
     )))
 }

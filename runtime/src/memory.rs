@@ -1,11 +1,12 @@
 //! The plan's arenas, allocated once, and copies between their buffers.
 
 use crate::driver::Transfer;
-use crate::error::{Error, Result, size};
 use crate::files::OpenFile;
 use crate::gpus::{Gpus, Lane};
 use crate::machine::rebuild_advice;
+use crate::{Error, Result};
 use bytemuck::Pod;
+use strata_command::units::size_and_bytes;
 use strata_plan::{Arena, BufferId, Place, Plan, Role};
 use strata_system::Pages;
 
@@ -99,8 +100,9 @@ impl Memory {
         let mut arenas = Vec::new();
         for arena in &plan.arenas {
             let region = memory.allocate_arena(arena).map_err(|cause| {
-                let (name, bytes, advice) = (&arena.name, size(arena.bytes), rebuild_advice(&plan.target, "auto"));
-                Error::Machine(format!(
+                let (name, bytes, advice) =
+                    (&arena.name, size_and_bytes(arena.bytes), rebuild_advice(&plan.target, "auto"));
+                Error::Unfit(format!(
                     "cannot allocate {bytes} for the arena `{name}`: {cause}; free memory, or {advice}"
                 ))
             })?;

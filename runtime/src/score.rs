@@ -1,11 +1,10 @@
 //! `--score`: the logits along a given run of tokens.
 
-use crate::error::{Error, Result};
-use crate::npy;
 use crate::session::Session;
-use std::fs::{self, File};
-use std::io::Write;
-use std::path::{Path, PathBuf};
+use crate::{Error, Result, npy};
+use std::fs;
+use std::path::Path;
+use strata_command::staged::Staged;
 use strata_generate::Model;
 use strata_plan::{Plan, ProgramKind};
 
@@ -14,7 +13,7 @@ pub struct Job {
     tokens: Vec<u32>,
     step: usize,
     every: usize,
-    output: Output,
+    output: Staged,
 }
 
 impl Job {
@@ -22,8 +21,8 @@ impl Job {
         let chunk = plan.programs.iter().map(|program| program.capacity).max().unwrap_or(1);
         let step = step.unwrap_or(chunk).min(chunk) as usize;
         let tokens = read_tokens(plan, tokens)?;
-        let mut output = Output::create(logits)?;
-        output.write(&npy::matrix_header(tokens.len() / every as usize, plan.model.vocabulary as usize))?;
+        let mut output = Staged::new(logits)?;
+        output.append(&npy::matrix_header(tokens.len() / every as usize, plan.model.vocabulary as usize))?;
         Ok(Self { tokens, step, every: every as usize, output })
     }
 
@@ -38,7 +37,7 @@ impl Job {
                 session.window(tokens)?;
                 for row in rows {
                     session.logits(row, &mut logits[..vocabulary])?;
-                    self.output.write(bytemuck::cast_slice(&logits[..vocabulary]))?;
+                    self.output.append(bytemuck::cast_slice(&logits[..vocabulary]))?;
                 }
                 continue;
             }
@@ -47,7 +46,7 @@ impl Job {
                 session.head(rows[0], self.every as u32, rows.len() as u32)?;
                 let logits = &mut logits[..rows.len() * vocabulary];
                 session.executor.logits(0, logits)?;
-                self.output.write(bytemuck::cast_slice(logits))?;
+                self.output.append(bytemuck::cast_slice(logits))?;
             }
         }
         session.settle()?;
@@ -65,7 +64,7 @@ fn read_tokens(plan: &Plan, path: &Path) -> Result<Vec<u32>> {
     let values = npy::integers(&bytes).map_err(|cause| Error::file(path, cause))?;
     let (count, vocabulary, context) = (values.len(), plan.model.vocabulary, plan.model.context);
     if count > context as usize {
-        return Err(Error::Machine(format!(
+        return Err(Error::Unfit(format!(
             "{} holds {count} tokens and the plan's context is {context}; build a plan with `--ctx {count}`",
             path.display()
         )));
@@ -81,47 +80,6 @@ fn read_tokens(plan: &Plan, path: &Path) -> Result<Vec<u32>> {
     values.into_iter().enumerate().map(token).collect()
 }
 
-/// A file that appears whole or not at all.
-struct Output {
-    path: PathBuf,
-    /// Absent for a device or a pipe, which a rename would replace.
-    partial: Option<PathBuf>,
-    file: File,
-}
-
-impl Output {
-    fn create(path: &Path) -> Result<Self> {
-        let special = fs::symlink_metadata(path).is_ok_and(|metadata| !metadata.is_file());
-        let partial = (!special).then(|| path.with_added_extension(format!("{}.partial", std::process::id())));
-        let file = File::create(partial.as_deref().unwrap_or(path)).map_err(|error| unwritable(path, error))?;
-        Ok(Self { path: path.to_owned(), partial, file })
-    }
-
-    fn write(&mut self, bytes: &[u8]) -> Result<()> {
-        self.file.write_all(bytes).map_err(|error| unwritable(&self.path, error))
-    }
-
-    fn publish(self) -> Result<()> {
-        self.partial
-            .iter()
-            .try_for_each(|partial| fs::rename(partial, &self.path))
-            .map_err(|e| unwritable(&self.path, e))
-    }
-}
-
-impl Drop for Output {
-    fn drop(&mut self) {
-        if let Some(partial) = &self.partial {
-            // It is gone already if it was published.
-            let _ = fs::remove_file(partial);
-        }
-    }
-}
-
-fn unwritable(path: &Path, error: std::io::Error) -> Error {
-    Error::file(path, format!("cannot write the logits: {error}"))
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -135,19 +93,5 @@ mod tests {
             let positions: Vec<_> = (0..40).step_by(step).flat_map(rows).collect();
             assert_eq!(positions, (1..=40 / every).map(|n| n * every - 1).collect::<Vec<_>>());
         }
-    }
-
-    #[test]
-    fn output_appears_only_when_published() {
-        let folder = tempfile::tempdir().unwrap();
-        let path = folder.path().join("out.npy");
-        drop(Output::create(&path).unwrap());
-        assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 0);
-        let mut output = Output::create(&path).unwrap();
-        output.write(b"rows").unwrap();
-        assert!(!path.exists());
-        output.publish().unwrap();
-        assert_eq!(fs::read(&path).unwrap(), b"rows");
-        assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 1);
     }
 }

@@ -2,16 +2,16 @@
 
 use crate::cli::Cli;
 use crate::driver::OpenDriver;
-use crate::error::{Error, Result};
 use crate::executor::{Executor, Pipeline};
-use crate::files;
 use crate::memory::Region;
 use crate::start::Start;
+use crate::{Error, Result};
 use clap::Parser;
 use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Instant;
+use strata_command::plan_file;
 use strata_generate::{Capacities, Fault, Gauges, MemoryUse, Model};
 use strata_plan::abi::Shortlist;
 use strata_plan::{ProgramKind, Role};
@@ -33,7 +33,7 @@ impl Session {
     /// Loads a plan for a test that drives it directly: on one thread, and without the start-up checks.
     pub fn open(path: &Path, open_driver: OpenDriver) -> Result<Self> {
         let options = &Cli::parse_from(["strata-run", "plan.sp", "--threads=1"]).machine;
-        let plan = Arc::new(files::read_plan(path)?);
+        let plan = Arc::new(plan_file::read(path)?);
         Start { plan, path, options, open_driver, started: Instant::now() }.executor().map(Self::new)
     }
 

@@ -1,17 +1,17 @@
 //! From a verified plan to a session that is ready: the machine, the memory, the weights and the start-up checks.
 
 use crate::driver::OpenDriver;
-use crate::error::{Error, Result};
 use crate::executor::Executor;
 use crate::gpus::Gpus;
 use crate::host::{CpuOptions, Processor};
 use crate::memory::Memory;
 use crate::session::Session;
 use crate::tiers::{Machine, Routing, Tiers};
-use crate::{check, cli, files, log, machine, weights};
+use crate::{Error, Result, check, cli, files, machine, weights};
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Instant;
+use strata_command::console;
 use strata_generate::{Dialect, Options, Speculation};
 use strata_kernels::cpu::InstructionSet;
 use strata_plan::{Plan, ProgramKind};
@@ -75,7 +75,7 @@ impl Start<'_> {
         };
         let (model, seconds) = (&self.plan.model, self.started.elapsed().as_secs_f64());
         let parts = laps.parts.join(", ");
-        log(format_args!(
+        console::log(&format!(
             "{} is ready on {place}, with a context of {}, in {seconds:.2} s ({parts})",
             model.name, model.context
         ));
@@ -97,7 +97,7 @@ impl Start<'_> {
             (self.session(), dialect.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
         });
         let dialect = dialect.map_err(|error| match error {
-            strata_generate::Error::Plan(_) => Error::file(self.path, error),
+            strata_generate::Error::Text(_) => Error::file(self.path, error),
             error => error.into(),
         })?;
         Ok((session?, Arc::new(dialect)))

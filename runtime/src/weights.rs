@@ -1,12 +1,12 @@
 //! Loads the weights on all cores, and checks each piece's hash on the way.
 
 use crate::driver::{Pinned, Transfer};
-use crate::error::{Error, Result};
 use crate::files::OpenFile;
 use crate::gpus::{Gpus, Lane};
 use crate::memory::{Memory, Region};
+use crate::{Error, Result};
 use std::sync::atomic::{AtomicUsize, Ordering};
-use strata_plan::{HASH_PIECE_BYTES, Hash, Plan, Role};
+use strata_plan::{HASH_PIECE_BYTES, Hash, Place, Plan, Role};
 
 /// Small enough to be hashed while still in the core's cache, and large enough to fill the link.
 const SLOT_BYTES: u64 = 2 << 20;
@@ -27,7 +27,7 @@ struct Piece<'a> {
 /// with these very weights. If too little is free, they leave the cache first.
 pub fn make_room(plan: &Plan, gpus: &Gpus, files: &[OpenFile]) -> Result<()> {
     for (device, _) in gpus.cards.iter().enumerate().filter(|(_, card)| card.info.integrated) {
-        if gpus.free_bytes(device as u32)? < crate::machine::arena_bytes(plan, device) {
+        if gpus.free_bytes(device as u32)? < plan.bytes_in(Place::Gpu { device: device as u32 }) {
             files.iter().for_each(|each| strata_system::drop_file_cache(&each.file, 0..each.mapping.len() as u64));
         }
     }
@@ -59,8 +59,8 @@ fn pieces<'a>(plan: &'a Plan, memory: &'a Memory) -> Vec<Piece<'a>> {
     let mut pieces = Vec::new();
     for (id, buffer) in (0..).map(strata_plan::BufferId).zip(&plan.buffers) {
         let Role::Weight(contents) = &buffer.role else { continue };
-        for (start, hash) in (0..buffer.bytes).step_by(HASH_PIECE_BYTES as usize).zip(&contents.hashes) {
-            let target = memory.buffer(id).part(start, HASH_PIECE_BYTES.min(buffer.bytes - start));
+        for (start, bytes, hash) in contents.pieces(buffer.bytes) {
+            let target = memory.buffer(id).part(start, bytes);
             let file = &memory.files[contents.file as usize];
             pieces.push(Piece { name: &buffer.name, file, offset: contents.offset + start, hash, target });
         }

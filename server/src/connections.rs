@@ -70,31 +70,6 @@ async fn turn_away(mut client: Client) -> io::Result<()> {
     client.shutdown().await
 }
 
-/// The handlers are in place when this returns. The first signal closes the queue; a second, or time, empties it.
-pub(crate) fn drain_on_signal(server: Arc<Server>) -> io::Result<impl Future<Output = ()>> {
-    #[cfg(unix)]
-    let (mut interrupt, mut terminate) = {
-        use tokio::signal::unix::{SignalKind, signal};
-        (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?)
-    };
-    #[cfg(windows)]
-    let (mut interrupt, mut terminate) = (tokio::signal::windows::ctrl_c()?, tokio::signal::windows::ctrl_break()?);
-    Ok(async move {
-        tokio::select! {
-            _ = interrupt.recv() => {}
-            _ = terminate.recv() => {}
-        }
-        server.log.line("stopping once the open requests are answered; signal again to stop now".into());
-        server.queue.close();
-        tokio::select! {
-            _ = interrupt.recv() => {}
-            _ = terminate.recv() => {}
-            () = sleep(server.options.drain) => {}
-        }
-        server.queue.abort(crate::queue::STOPPING);
-    })
-}
-
 /// A socket that fails when its peer has stopped reading, which ends the request like any disconnect.
 struct Client {
     stream: TcpStream,

@@ -34,7 +34,7 @@ impl From<Error> for ApiError {
         match error {
             Error::Usage(message) => Self::Invalid(message),
             Error::Overflow { tokens, context } => Self::Overflow { tokens, context },
-            Error::Plan(_) | Error::Fault(_) => Self::Fault(error.to_string()),
+            Error::Text(_) | Error::Fault(_) => Self::Fault(error.to_string()),
         }
     }
 }

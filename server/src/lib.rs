@@ -2,6 +2,10 @@
 //!
 //! The engine stays on the caller's thread and takes jobs from a queue. Everything else (reading, checking, rendering,
 //! tokenising, heartbeats) runs on other threads, and never waits for the model.
+//!
+//! This crate's Rust interface is internal to the workspace and unstable.
+
+#![forbid(unsafe_code)]
 
 mod access;
 mod api;
@@ -12,19 +16,23 @@ mod fields;
 mod log;
 mod metrics;
 mod options;
+mod port;
 mod queue;
 mod reply;
 mod routes;
+mod stopping;
 mod transcript;
 
-pub use options::{Listener, Options};
+pub use options::Options;
+pub use port::Port;
 
 use log::Log;
 use metrics::Metrics;
 use queue::Queue;
 use std::net::SocketAddr;
 use std::sync::Arc;
-use strata_generate::{Dialect, Engine, Error, Fault};
+use strata_command::{Error, Result};
+use strata_generate::{Dialect, Engine};
 
 /// Requests that are parsed and tokenised at once.
 const PREPARING_THREADS: usize = 4;
@@ -47,9 +55,9 @@ struct Server {
 }
 
 /// Serves until a signal has been obeyed, or until the model fails and every open request has been told.
-pub fn serve(engine: &mut Engine, listener: Listener, model: &str) -> Result<(), Error> {
-    let Listener { socket, address, options } = listener;
-    let failure = |error: std::io::Error| Fault(format!("cannot start the server: {error}"));
+pub fn serve(engine: &mut Engine, port: Port, model: &str) -> Result<()> {
+    let (address, options) = (port.address, port.options.clone());
+    let failure = |error: std::io::Error| Error::Fault(format!("cannot start the server: {error}"));
     let server = Arc::new(Server {
         model: model.into(),
         context: engine.context(),
@@ -73,8 +81,8 @@ pub fn serve(engine: &mut Engine, listener: Listener, model: &str) -> Result<(),
     let (finished, finish) = tokio::sync::watch::channel(false);
     let accepting = {
         let _entered = runtime.enter();
-        runtime.spawn(connections::drain_on_signal(server.clone()).map_err(failure)?);
-        runtime.spawn(connections::accept(socket.listen(1024).map_err(failure)?, server.clone(), finish))
+        runtime.spawn(stopping::drain_on_signal(server.clone()).map_err(failure)?);
+        runtime.spawn(connections::accept(port.listen()?, server.clone(), finish))
     };
     server.log.line(greeting(&server));
 
@@ -83,7 +91,7 @@ pub fn serve(engine: &mut Engine, listener: Listener, model: &str) -> Result<(),
     let _ = runtime.block_on(accepting);
     runtime.shutdown_background();
     server.log.flush();
-    result
+    Ok(result?)
 }
 
 /// Clients do not ask a server for its context size, so they have to be told.

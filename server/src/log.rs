@@ -1,7 +1,7 @@
 //! Lines for standard error. A thread of their own writes them, so that a full pipe cannot stall the engine.
 //! They hold counts and causes, never a prompt's or an answer's text.
 
-use std::io::{self, Write};
+use std::io;
 use std::sync::mpsc::{Sender, SyncSender, channel, sync_channel};
 use std::time::Duration;
 
@@ -18,7 +18,7 @@ impl Log {
         std::thread::Builder::new().name("log".into()).spawn(move || {
             for entry in entries {
                 match entry {
-                    Entry::Line(line) => drop(io::stderr().write_all((line + "\n").as_bytes())),
+                    Entry::Line(line) => strata_command::console::log(&line),
                     Entry::Flush(done) => drop(done),
                 }
             }

@@ -1,12 +1,7 @@
-use clap::Args;
-use std::io;
-use std::net::{SocketAddr, ToSocketAddrs};
-use std::time::Duration;
-use strata_generate::Error;
-use tokio::net::TcpSocket;
+//! The server's command-line options.
 
-/// Small, so that a client that has stopped reading is noticed after hundreds of tokens and not tens of thousands.
-const SEND_BUFFER_BYTES: u32 = 64 << 10;
+use clap::Args;
+use std::time::Duration;
 
 #[derive(Args, Clone, Debug)]
 #[command(next_help_heading = "Server")]
@@ -47,44 +42,4 @@ pub struct Options {
 fn seconds(text: &str) -> Result<Duration, String> {
     let seconds = text.parse().ok().filter(|seconds| (0.01..=86_400.0).contains(seconds));
     seconds.map(Duration::from_secs_f64).ok_or_else(|| "give a number of seconds from 0.01 to 86400".into())
-}
-
-/// A port that is ours, but refuses connections until the model is ready.
-pub struct Listener {
-    pub(crate) socket: TcpSocket,
-    pub(crate) address: SocketAddr,
-    pub(crate) options: Options,
-}
-
-impl Options {
-    /// Comes before the weights are loaded, so that a mistake here costs no waiting.
-    pub fn bind(&self) -> Result<Listener, Error> {
-        let Self { host, port, .. } = self;
-        let failure =
-            |error| Error::Usage(format!("cannot listen on {host}:{port}: {error}; try another --host or --port"));
-        let addresses = (host.trim_matches(['[', ']']), *port).to_socket_addrs().map_err(failure)?;
-        let address =
-            addresses.min_by_key(SocketAddr::is_ipv6).ok_or_else(|| failure(io::ErrorKind::NotFound.into()))?;
-        if self.api_key.as_ref().is_some_and(|key| key.trim().is_empty()) {
-            return Err(Error::Usage(
-                "the API key is empty; give one, or leave out --api-key and STRATA_API_KEY".into(),
-            ));
-        }
-        if !address.ip().is_loopback() && self.api_key.is_none() && !self.no_api_key {
-            return Err(Error::Usage(format!(
-                "other machines can reach {host}; set a key with --api-key or STRATA_API_KEY, or pass --no-api-key"
-            )));
-        }
-        let socket = open(address).map_err(failure)?;
-        Ok(Listener { address: socket.local_addr().map_err(failure)?, socket, options: self.clone() })
-    }
-}
-
-fn open(address: SocketAddr) -> io::Result<TcpSocket> {
-    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
-    // On Windows the option would let another program take over the port.
-    socket.set_reuseaddr(cfg!(unix))?;
-    socket.set_send_buffer_size(SEND_BUFFER_BYTES)?;
-    socket.bind(address)?;
-    Ok(socket)
 }

@@ -2,13 +2,19 @@
 //!
 //! This crate's Rust interface is internal to the workspace and unstable.
 
+#![deny(unsafe_code)]
+
+#[allow(unsafe_code, reason = "maps files")]
 mod memory;
+#[allow(unsafe_code, reason = "calls the OS")]
 #[cfg_attr(target_os = "linux", path = "os/linux.rs")]
 #[cfg_attr(windows, path = "os/windows.rs")]
 mod os;
+mod stop;
 
 pub use memory::{Advice, Mapping, Pages};
 pub use os::{OS, drop_file_cache, free_disk_bytes, pin_thread, ram, read_at, write_at};
+pub use stop::{clean_up_on_stop, handle_stop_requests};
 
 use std::path::PathBuf;
 use strata_plan::Cpu;

@@ -47,7 +47,6 @@ impl DerefMut for Pages {
 pub enum Advice {
     /// In scattered pieces: reading ahead is wasted.
     Random,
-    Sequential,
     /// Soon: start reading it now.
     WillNeed,
 }

@@ -1,4 +1,8 @@
 //! Tokenizer and chat template.
+//!
+//! This crate's Rust interface is internal to the workspace and unstable.
+
+#![forbid(unsafe_code)]
 
 mod jinja;
 mod merge;

@@ -4,15 +4,16 @@ use super::Verdict;
 use crate::cubins::{Cubin, Workshop};
 use crate::fit::{Fit, Fitter, Report};
 use crate::model::Model;
-use crate::options::{Request, expand_home};
-use crate::output::{self, progress_bar};
-use crate::staged::folder_of;
-use crate::units::size;
+use crate::options::{Request, quoted};
+use crate::output::progress_bar;
 use crate::{Assembler, Error, Result, cli, nvrtc, pack};
 use indicatif::MultiProgress;
 use serde_json::json;
 use std::path::Path;
 use std::time::Instant;
+use strata_command::paths::{check_output, expand_home, folder_of};
+use strata_command::units::size;
+use strata_command::{console, staged};
 
 /// Cubins, programs and the vocabulary; far more than they take.
 const PLAN_BYTES: u64 = 64 << 20;
@@ -70,7 +71,7 @@ pub fn run(arguments: cli::Build, assembler: Option<Box<dyn Assembler>>) -> Resu
     })?;
     let bytes = strata_plan::file::encode(&plan);
     if !dry_run {
-        output::write_by_rename(path, &bytes)?;
+        staged::write(path, &bytes)?;
     }
 
     let compiled = workshop.as_ref().map_or(0, Workshop::compiled);
@@ -79,7 +80,7 @@ pub fn run(arguments: cli::Build, assembler: Option<Box<dyn Assembler>>) -> Resu
         report.notes.push(format!("{count} kernels, {} from the cache ({identity}).", count.saturating_sub(compiled)));
     }
     if let Some(packs) = &packs {
-        packs.warnings.iter().for_each(|warning| output::log(&format!("warning: {warning}")));
+        packs.warnings.iter().for_each(|warning| console::log(&format!("warning: {warning}")));
         let names: Vec<String> = packs.paths().map(|path| path.display().to_string()).collect();
         report.notes.push(format!("{} {}.", if packs.reused { "Reused" } else { "Wrote" }, names.join(" and ")));
     }
@@ -87,7 +88,8 @@ pub fn run(arguments: cli::Build, assembler: Option<Box<dyn Assembler>>) -> Resu
     report.notes.push(if dry_run {
         format!("Verified a plan of {plan_size} in {seconds:.1} s; this was a dry run, so it is not written.")
     } else {
-        format!("Verified and wrote {0} ({plan_size}) in {seconds:.1} s. Run it with: strata-run {0}", path.display())
+        let path = quoted(&path.to_string_lossy());
+        format!("Verified and wrote {path} ({plan_size}) in {seconds:.1} s. Run it with: strata-run {path}")
     });
     report.extra.extend([
         ("plan".into(), json!((!dry_run).then(|| path.display().to_string()))),
@@ -135,8 +137,7 @@ fn repack(model: &Model, folder: &Path, bars: &MultiProgress) -> Result<pack::Pa
 
 /// Refuses now what would otherwise fail after minutes of repacking.
 fn prepare_folders(request: &Request, model: &Model) -> Result<()> {
-    let inputs: Vec<&Path> = request.settings.draft.as_deref().into_iter().chain([&*request.model]).collect();
-    output::check_output(request.plan_path(), &inputs)?;
+    check_output(request.plan_path(), &request.inputs())?;
     if model.has_weights() {
         check_space(request.pack_folder(), pack::bytes_to_write(model, request.pack_folder())?)?;
     }

@@ -2,9 +2,10 @@
 
 use crate::machine::{CATALOGUE, Card, local_cards};
 use crate::options::{Cpu, Os, spelling};
-use crate::output::{self, Table};
-use crate::units::{MIB, size};
+use crate::output;
 use crate::{Error, Result};
+use strata_command::units::{MIB, size};
+use strata_command::{Table, console};
 
 pub fn run(json: bool) -> Result<()> {
     let ram = strata_system::ram().map_err(|error| Error::Unfit(format!("cannot read the size of RAM: {error}")))?;
@@ -29,7 +30,7 @@ pub fn run(json: bool) -> Result<()> {
         Ok(cards) => cards.iter().enumerate().map(|(index, card)| describe(index, card)).collect(),
         Err(cause) => format!("  GPUs are unknown: {cause}."),
     };
-    output::print(&format!(
+    console::print(&format!(
         "Catalogue (budgets are for a first card; ~ marks an estimated total)\n{}\n\
          This machine\n  {os}, {cpu}, {cores} cores, {} of RAM, {} available\n{local}",
         catalogue(),

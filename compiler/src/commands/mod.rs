@@ -7,13 +7,12 @@ mod gpus;
 use crate::cli::{self, Cli, Command};
 use crate::explain::Explanation;
 use crate::fit::{Fitter, Report};
-use crate::options::{Request, expand_home};
-use crate::units::size;
+use crate::options::Request;
 use crate::{Assembler, Error, Result, gguf, nvrtc, output, pack};
-use clap::CommandFactory;
-use std::io::Read;
 use std::path::Path;
-use strata_plan::Plan;
+use strata_command::paths::{check_output, expand_home};
+use strata_command::units::size;
+use strata_command::{console, plan_file, staged};
 
 /// How a command that has printed its result ends. Unlike an outright error, a refusal comes with that result.
 pub type Verdict = Result<()>;
@@ -26,12 +25,8 @@ pub fn run(command: Command, assembler: Option<Box<dyn Assembler>>) -> Result<Ve
         Command::Explain(arguments) => explain(&arguments),
         Command::Gpus { json } => gpus::run(json),
         Command::Headers { model, output } => headers(&expand_home(&model), &expand_home(&output)),
-        Command::InstallNvrtc => output::print(&format!("NVRTC is in {}", nvrtc::install()?.display())),
-        Command::Completions { shell } => {
-            let mut script = Vec::new();
-            clap_complete::generate(shell, &mut Cli::command(), "stratac", &mut script);
-            output::print(&String::from_utf8_lossy(&script))
-        }
+        Command::InstallNvrtc => console::print(&format!("NVRTC is in {}", nvrtc::install()?.display())),
+        Command::Completions { shell } => strata_command::print_completions::<Cli>(shell),
     };
     done.map(Ok)
 }
@@ -52,43 +47,21 @@ fn fit(arguments: cli::Fit) -> Result<Verdict> {
 
 fn explain(arguments: &cli::Explain) -> Result<()> {
     let path = expand_home(&arguments.plan);
-    let plan = read_plan(&path)?;
+    let plan = plan_file::read(&path)?;
     let explanation = Explanation::new(&plan, arguments.layer)?;
     match arguments.html.as_deref().map(expand_home) {
         Some(page) => {
-            output::check_output(&page, &[&path])?;
-            output::write_by_rename(&page, explanation.html(&plan).as_bytes())?;
-            output::print(&format!("Wrote {}", page.display()))
+            check_output(&page, &[&path])?;
+            staged::write(&page, explanation.html(&plan).as_bytes())?;
+            console::print(&format!("Wrote {}", page.display()))
         }
         None if arguments.json => output::print_json(&explanation),
-        None => output::print(&explanation.text()),
+        None => console::print(&explanation.text()),
     }
 }
 
 fn headers(model: &Path, path: &Path) -> Result<()> {
-    output::check_output(path, &[model])?;
     gguf::save_headers(model, path)?;
     let bytes = path.metadata().map_err(|error| Error::file(path, error))?.len();
-    output::print(&format!("Wrote {} ({})", path.display(), size(bytes)))
-}
-
-/// Reads, decodes and verifies.
-fn read_plan(path: &Path) -> Result<Plan> {
-    /// Far above any plan, and far below a model named by mistake.
-    const MAX_BYTES: u64 = 1 << 30;
-    let unreadable = |error| Error::file(path, format!("cannot be read: {error}"));
-    let file = std::fs::File::open(path).map_err(unreadable)?;
-    let length = file.metadata().map_err(unreadable)?.len();
-    if length > MAX_BYTES {
-        return Err(Error::file(
-            path,
-            format!("it is not a plan: it has {length} bytes, and the limit is {MAX_BYTES}"),
-        ));
-    }
-    let mut bytes = Vec::new();
-    file.take(MAX_BYTES).read_to_end(&mut bytes).map_err(unreadable)?;
-    let bad = |cause: &dyn std::fmt::Display| Error::file(path, format!("{cause}; `stratac build` makes a new plan"));
-    let plan = strata_plan::file::decode(&bytes).map_err(|error| bad(&error))?;
-    strata_plan::verify(&plan).map_err(|error| bad(&error))?;
-    Ok(plan)
+    console::print(&format!("Wrote {} ({})", path.display(), size(bytes)))
 }

@@ -1,72 +1,70 @@
-//! The page's figures, in plain HTML and SVG.
+//! The page's figures. They are boxes placed in percent, so that their text keeps its size at any width.
 
 use super::html::escape;
-use crate::ledger::{Ledger, Purpose};
-use crate::units::{grouped, size};
-use std::collections::{BTreeMap, BTreeSet};
-use strata_plan::{BufferId, Plan, ProgramKind, Role};
+use crate::ledger::{Ledger, Pool, Purpose};
+use std::collections::BTreeMap;
+use strata_command::units::{grouped, size};
+use strata_plan::{BufferId, Place, Plan, ProgramKind, Role};
 
-/// The plotting area, in the SVG's own units.
-const LEFT: f64 = 80.0;
-const TOP: f64 = 10.0;
-const WIDTH: f64 = 870.0;
-const HEIGHT: f64 = 260.0;
-
-/// For each pool, a bar of what it holds, and under it a gauge of how much of its budget that is.
+/// For each pool, a bar of what it holds and a gauge of how much of its budget that is.
 pub fn memory_map(ledger: &Ledger) -> String {
-    let (mut bars, mut purposes) = (String::new(), BTreeSet::new());
-    for (name, pool) in ledger.columns() {
-        let whole = pool.planned_bytes as f64;
-        let budget = pool.budget_bytes.map(|budget| format!(" of {}", size(budget))).unwrap_or_default();
-        bars += &format!("<p><b>{name}</b> {}{budget}</p>\n<div class=\"bar\">", size(pool.planned_bytes));
-        for (&purpose, &bytes) in &pool.parts {
-            purposes.insert(purpose);
-            let (label, percent) = (purpose.label(), 100.0 * bytes as f64 / whole);
-            bars += &format!(
-                "<i class=\"{purpose:?}\" style=\"width:{percent:.3}%\" title=\"{label}: {}\"></i>",
-                size(bytes)
-            );
-        }
-        bars += "</div>\n";
-        if let Some(budget) = pool.budget_bytes {
-            let percent = 100.0 * whole / budget as f64;
-            bars += &format!("<div class=\"bar gauge\"><i style=\"width:{percent:.3}%\"></i></div>\n");
-        }
+    ledger.columns().iter().map(|(name, pool)| pool_map(name, pool)).collect()
+}
+
+fn pool_map(name: &str, pool: &Pool) -> String {
+    let (mut bar, mut keys) = (String::new(), String::new());
+    for (&purpose, &bytes) in &pool.parts {
+        let (label, share, bytes) = (purpose.label(), bytes as f64 / pool.planned_bytes as f64, size(bytes));
+        bar += &format!("<i class=\"{purpose:?}\" style=\"width:{}\" title=\"{label}: {bytes}\"></i>", percent(share));
+        keys += &format!("<li class=\"{purpose:?}\">{label} <b>{bytes}</b></li>");
     }
-    let keys =
-        purposes.iter().map(|purpose| format!("<span class=\"key {purpose:?}\"><i></i>{}</span> ", purpose.label()));
-    format!("<p>A thin bar shows how much of the budget is planned.</p>\n<p>{}</p>\n{bars}", keys.collect::<String>())
+    let budget = pool.budget_bytes.map_or(String::new(), |budget| {
+        let (share, budget) = (pool.planned_bytes as f64 / budget as f64, size(budget));
+        format!("<span><meter value=\"{share:.3}\"></meter>{:.0}% of a budget of {budget}</span>", 100.0 * share)
+    });
+    format!(
+        "<section class=\"pool\"><header><h3>{name}: {}</h3>{budget}</header>\n<div class=\"bar\">{bar}</div>\n\
+         <ul>{keys}</ul></section>\n",
+        size(pool.planned_bytes)
+    )
 }
 
 /// How many of the experts the GPUs' budgets could hold as the KV cache grows.
-pub fn experts_by_context(ledger: &Ledger, context: u32) -> Option<String> {
+pub fn experts_by_context(plan: &Plan, ledger: &Ledger) -> Option<String> {
     let experts = ledger.disk.part(Purpose::Experts) as f64;
     if experts == 0.0 || ledger.devices.is_empty() {
         return None;
     }
-    let (mut room, mut cache) = (0.0, 0.0);
+    let (mut held, mut spare) = (0.0, 0.0);
     for device in &ledger.devices {
         let (pool, host) = (&device.pool, if device.unified { ledger.host.planned_bytes } else { 0 });
-        cache += pool.part(Purpose::KvCache) as f64;
-        room += pool.budget_bytes? as f64 - (pool.planned_bytes + host - pool.part(Purpose::Experts)) as f64;
+        held += pool.part(Purpose::Experts) as f64;
+        spare += pool.budget_bytes?.saturating_sub(pool.planned_bytes + host) as f64;
     }
+    // Of a paged cache, only what stays on the GPU takes the place of experts.
+    let growing = plan.buffers.iter().filter(|buffer| {
+        matches!(buffer.role, Role::PerPosition { .. } | Role::Directory { .. })
+            && matches!(plan.arenas[buffer.arena as usize].place, Place::Gpu { .. })
+    });
+    let (cache, context) = (growing.map(|buffer| buffer.bytes as f64).sum::<f64>(), f64::from(plan.model.context));
     // The axis runs to twice the plan's context, which is at its middle.
-    let share = |x: f64| ((room + cache * (1.0 - 2.0 * x)) / experts).clamp(0.0, 1.0);
-    let points = (0..=100).map(|step| at(f64::from(step) / 100.0, share(f64::from(step) / 100.0)));
-    let points: String = points.map(|(x, y)| format!("{x:.1},{y:.1} ")).collect();
-    let (x, y) = at(0.5, share(0.5));
-    let marks = format!("<polyline points=\"{points}\"/><circle cx=\"{x:.1}\" cy=\"{y:.1}\" r=\"5\"/>");
-    let figure = axes(
-        &marks,
-        "context, tokens",
-        |x| grouped((2.0 * x * f64::from(context)) as u64),
-        |y| format!("{:.0}%", 100.0 * y),
+    let share = |x: f64| ((held + spare + cache * (1.0 - 2.0 * x)) / experts).clamp(0.0, 1.0);
+    let points: String =
+        (0..=100).map(|x| format!("{x},{:.2} ", 100.0 * (1.0 - share(f64::from(x) / 100.0)))).collect();
+    let own = (held / experts).min(1.0);
+    let marks = format!(
+        "<svg viewBox=\"0 0 100 100\" preserveAspectRatio=\"none\"><polygon points=\"0,100 {points}100,100\"/>\
+         <polyline points=\"{points}\"/></svg><span class=\"dot\" style=\"bottom:{}\"><b>this plan: {:.0}%</b></span>",
+        percent(own),
+        100.0 * own
     );
+    let figure =
+        axes(&marks, "context, tokens", |x| grouped((2.0 * x * context) as u64), |y| format!("{:.0}%", 100.0 * y));
     Some(format!(
-        "<h2>Context against resident experts</h2>\n<p>The share of the {} of experts that GPU memory can hold beside \
-         a KV cache of {} a token. The dot is this plan.</p>\n{figure}",
+        "<h2>Context against resident experts</h2>\n<p>The share of the {} of routed experts that GPU memory could \
+         hold at other contexts, where each token takes {}.</p>\n{figure}",
         size(experts as u64),
-        size((cache / f64::from(context.max(1))) as u64),
+        size((cache / context) as u64),
     ))
 }
 
@@ -97,17 +95,14 @@ pub fn lifetimes(plan: &Plan, layer: u32) -> Option<String> {
 
     let mut marks = String::new();
     for (buffer, born, dies) in lives {
-        let (x, y) = at((born - first) as f64 / steps, (buffer.offset + buffer.bytes - base) as f64 / bytes);
-        let (width, height) =
-            (WIDTH * (dies + 1 - born) as f64 / steps, (HEIGHT * buffer.bytes as f64 / bytes).max(1.0));
-        let name = escape(&buffer.name);
+        let (left, width) = ((born - first) as f64 / steps, (dies + 1 - born) as f64 / steps);
+        let (bottom, height) = ((buffer.offset - base) as f64 / bytes, buffer.bytes as f64 / bytes);
+        let [left, width, bottom, height] = [left, width, bottom, height].map(percent);
         marks += &format!(
-            "<rect x=\"{x:.1}\" y=\"{y:.1}\" width=\"{width:.1}\" height=\"{height:.1}\"><title>{name}: {}</title></rect>\n",
+            "<i style=\"left:{left};width:{width};bottom:{bottom};height:{height}\" title=\"{0}: {1}\"><span>{0}</span></i>\n",
+            escape(&buffer.name),
             size(buffer.bytes)
         );
-        if height > 12.0 && width > 5.5 * buffer.name.len() as f64 + 6.0 {
-            marks += &format!("<text class=\"name\" x=\"{:.1}\" y=\"{:.1}\">{name}</text>\n", x + 3.0, y + 10.0);
-        }
     }
     let figure = axes(&marks, "step", |x| format!("{:.0}", first as f64 + x * steps), |y| size((y * bytes) as u64));
     Some(format!(
@@ -118,22 +113,18 @@ pub fn lifetimes(plan: &Plan, layer: u32) -> Option<String> {
     ))
 }
 
-/// From fractions of the two axes to the SVG's units.
-fn at(x: f64, y: f64) -> (f64, f64) {
-    (LEFT + WIDTH * x, TOP + HEIGHT * (1.0 - y))
+fn percent(share: f64) -> String {
+    format!("{:.3}%", 100.0 * share)
 }
 
+/// The labels are given the fraction of their axis at which they stand.
 fn axes(marks: &str, x_title: &str, x_label: impl Fn(f64) -> String, y_label: impl Fn(f64) -> String) -> String {
-    let text = |x: f64, y: f64, anchor, label: &str| {
-        format!("<text x=\"{x}\" y=\"{y}\" text-anchor=\"{anchor}\">{label}</text>")
-    };
-    let (right, bottom) = at(1.0, 0.0);
-    let mut grid = text(at(0.5, 0.0).0, bottom + 36.0, "middle", x_title);
-    for fraction in [0.0, 0.25, 0.5, 0.75, 1.0] {
-        let (x, y) = at(fraction, fraction);
-        grid += &format!("<line x1=\"{LEFT}\" x2=\"{right}\" y1=\"{y}\" y2=\"{y}\"/>");
-        grid += &(text(LEFT - 8.0, y + 4.0, "end", &y_label(fraction))
-            + &text(x, bottom + 18.0, "middle", &x_label(fraction)));
-    }
-    format!("<svg viewBox=\"0 0 {} {}\" role=\"img\">\n{grid}\n{marks}</svg>\n", right + 40.0, bottom + 44.0)
+    let ticks = [0.0, 0.25, 0.5, 0.75, 1.0].map(|fraction| {
+        let (at, x, y) = (percent(fraction), x_label(fraction), y_label(fraction));
+        format!("<span class=\"x\" style=\"left:{at}\">{x}</span><span class=\"y\" style=\"bottom:{at}\"><span>{y}</span></span>")
+    });
+    format!(
+        "<figure><div class=\"plot\">{}\n{marks}</div><figcaption>{x_title}</figcaption></figure>\n",
+        ticks.concat()
+    )
 }

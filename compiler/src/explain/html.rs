@@ -1,8 +1,9 @@
 //! The explanation as one page, with no script and nothing to fetch.
 
-use super::{Explanation, Section, charts};
-use crate::output::Table;
-use crate::units::grouped;
+use super::text::Section;
+use super::{Explanation, charts};
+use strata_command::Table;
+use strata_command::units::{grouped, size};
 use strata_plan::Plan;
 
 /// Every name from a model goes through this.
@@ -12,23 +13,33 @@ pub fn escape(text: &str) -> String {
 
 impl Explanation {
     pub fn html(&self, plan: &Plan) -> String {
-        let (model, machine, context) = (escape(&self.model), escape(&self.machine), grouped(self.ctx));
+        let (model, machine) = (escape(&self.model), escape(&self.machine));
         let mut page = format!(
             "<!DOCTYPE html>\n<html lang=\"en\">\n<meta charset=\"utf-8\">\n\
              <meta name=\"viewport\" content=\"width=device-width, initial-scale=1\">\n\
              <meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; style-src 'unsafe-inline'\">\n\
              <title>Plan for {model}</title>\n<style>\n{}</style>\n\
-             <h1>{model}</h1>\n<p>{machine} &middot; {context} tokens &middot; <code>{}</code></p>\n",
+             <h1>{model}</h1>\n<p>{machine}<br><code>{}</code></p>\n",
             include_str!("page.css"),
             escape(&self.build_command),
         );
-        page += &format!("<h2>Memory</h2>\n{}{}", charts::memory_map(&self.ledger), table(&self.memory().table));
-        page += &charts::experts_by_context(&self.ledger, self.ctx).unwrap_or_default();
+        page += &format!("<dl>{}</dl>\n<h2>Memory</h2>\n{}", self.headlines(), charts::memory_map(&self.ledger));
+        page += &charts::experts_by_context(plan, &self.ledger).unwrap_or_default();
         page += &charts::lifetimes(plan, self.layer).unwrap_or_default();
         for Section { title, remark, table: rows } in self.details() {
             page += &format!("<h2>{}</h2>\n<p>{}</p>\n{}", escape(&title), escape(&remark), table(&rows));
         }
         page + "</html>\n"
+    }
+
+    fn headlines(&self) -> String {
+        let mut figures = vec![("Context", format!("{} tokens", grouped(self.ctx)))];
+        figures.push(("Decode speed limit", format!("{} tokens/s", grouped(self.speed[0].tokens_per_second as u64))));
+        if let Some(tiers) = &self.expert_tiers {
+            figures.push(("Experts in VRAM", format!("{} of {}", grouped(tiers.slots), grouped(tiers.experts))));
+        }
+        figures.push(("Weights on disk", size(self.ledger.disk.planned_bytes)));
+        figures.iter().map(|(name, value)| format!("<div><dt>{name}</dt><dd>{value}</dd></div>")).collect()
     }
 }
 

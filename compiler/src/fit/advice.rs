@@ -5,8 +5,8 @@ use crate::Result;
 use crate::ledger::Resource;
 use crate::machine::{self, CATALOGUE, Card};
 use crate::options::{Kv, Machine, Request, Settings};
-use crate::units::GIB;
 use rayon::prelude::*;
+use strata_command::units::GIB;
 
 impl Fitter<'_> {
     /// Flags, any one of which is enough. They keep the context, but for the first.
@@ -71,7 +71,7 @@ impl Fitter<'_> {
     }
 
     fn would_fit(&self, changed: &Settings, context: u32) -> Result<bool> {
-        let request = Request { model: self.request.model.clone(), settings: changed.clone() };
+        let request = Request { model: self.request.model.clone(), recipe: None, settings: changed.clone() };
         let reopened = (changed.draft != self.request.settings.draft).then(|| request.open_model()).transpose()?;
         let fitter = Fitter::new(reopened.as_ref().unwrap_or(self.model), &request)?;
         fitter.ways().iter().try_fold(false, |fits, way| Ok(fits || way.fits_somehow(context)?))

@@ -1,11 +1,10 @@
 //! When routed experts move to the host, and what that means for a plan.
 
 use super::{Fit, Fitter};
-use crate::ledger::Limit;
 use crate::options::{Context, Slots};
-use crate::units::{grouped, size};
 use crate::{Error, Result};
 use serde::Serialize;
+use strata_command::units::{grouped, size};
 use strata_plan::{Place, Plan, Role};
 
 /// A common NVMe drive, read in pieces the size of an expert.
@@ -46,9 +45,11 @@ impl Fitter<'_> {
         }
         let offloaded = offloading.fit_as_placed()?;
         let max_context = resident.max_context.max(offloaded.max_context);
-        let shortfall = |fit: &Fit| fit.trial.ledger.limits().iter().map(Limit::shortfall).sum::<u64>();
+
         let stays = match settings.ctx {
-            _ if !resident.fits && !offloaded.fits => shortfall(&resident) <= shortfall(&offloaded),
+            _ if !resident.fits && !offloaded.fits => {
+                resident.trial.ledger.shortfall() <= offloaded.trial.ledger.shortfall()
+            }
             Some(Context::Tokens(_)) => resident.fits,
             Some(Context::Max) => resident.max_context == max_context,
             None => resident.max_context >= max_context.min(USEFUL_CONTEXT),

@@ -9,18 +9,19 @@ mod report;
 mod search;
 mod sharing;
 
+pub use experts::ExpertTiers;
 pub use report::Report;
 
 use crate::layout::{Layout, MAX_CONTEXT, MIN_CONTEXT, Options, Placement, layout, place_experts};
-use crate::ledger::{Ledger, Limit, Resource};
+use crate::ledger::{Ledger, Resource};
 use crate::machine::{self, CATALOGUE};
 use crate::model::Model;
 use crate::options::{Context, Request};
-use crate::units::{MIB, grouped};
 use crate::{Error, Result};
 use choices::Choice;
 use experts::Experts;
 use std::collections::BTreeSet;
+use strata_command::units::{MIB, grouped};
 use strata_plan::{Action, BUFFER_ALIGNMENT, Plan, ProgramKind, Queue, Role, Step, Target};
 
 /// A CPU takes many minutes to read this much, so more is memory for nothing unless asked for.
@@ -128,7 +129,7 @@ impl<'a> Fitter<'a> {
 
     /// The trial that is the least short of memory.
     fn leanest(&self, context: u32) -> Result<Trial> {
-        let shortfall = |trial: &Trial| trial.ledger.limits().iter().map(Limit::shortfall).sum::<u64>();
+        let shortfall = |trial: &Trial| trial.ledger.shortfall();
         let (lean, least) = (choices::leanest(&self.choices), self.least_conversation_bytes());
         let mut trial = self.trial(lean[0], context, least)?;
         for &choice in &lean[1..] {

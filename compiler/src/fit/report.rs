@@ -3,13 +3,12 @@
 use super::experts::ExpertTiers;
 use super::sharing::Decision;
 use super::{Fit, Fitter, choices};
-use crate::ledger::{Ledger, Limit};
-use crate::options::{Context, Cpu, Os, spelling};
-use crate::units::{grouped, size};
-use crate::{Error, Result, output};
+use crate::ledger::Ledger;
+use crate::options::{Context, Kv, spelling};
+use crate::{Error, Result, machine, output};
 use serde::Serialize;
-use strata_plan::Target;
-use strata_plan::op::KvFormat;
+use strata_command::console;
+use strata_command::units::{grouped, size};
 
 #[derive(Serialize)]
 pub struct Report {
@@ -18,7 +17,7 @@ pub struct Report {
     machine: String,
     ctx: u32,
     max_ctx: u32,
-    kv: &'static str,
+    kv: String,
     /// Absent unless the cache is paged.
     kv_resident: Option<u32>,
     chunk: u32,
@@ -61,21 +60,17 @@ impl Report {
         Self {
             fits: fit.fits,
             model: format!("{} ({})", fitter.model.name(), fitter.model.architecture()),
-            machine: Self::describe(&plan.target),
+            machine: machine::describe(&plan.target),
             ctx,
             max_ctx: fit.max_context,
-            kv: match fit.trial.choice.kv {
-                KvFormat::F16 => "f16",
-                KvFormat::Int8 => "int8",
-                KvFormat::Q4 => "q4",
-            },
+            kv: spelling(Kv::from(fit.trial.choice.kv)),
             kv_resident: choices::resident(plan),
             chunk: fit.trial.choice.chunk,
             draft: fitter.model.has_draft(),
             expert_tiers: ExpertTiers::of(plan),
             split: fit.sharing.clone(),
             ledger: ledger.clone(),
-            shortfall_bytes: ledger.limits().iter().map(Limit::shortfall).sum(),
+            shortfall_bytes: ledger.shortfall(),
             problems,
             suggestions: if fit.fits { Vec::new() } else { fitter.advice(fit) },
             notes: if fit.fits { notes(fitter, fit) } else { Vec::new() },
@@ -83,22 +78,12 @@ impl Report {
         }
     }
 
-    /// `RTX 5080 (sm_120), windows, x86-64-v3`.
-    pub fn describe(target: &Target) -> String {
-        let devices = target.devices.iter().map(|device| match (device.arch, device.cubin_arch) {
-            (arch, cubin_arch) if arch == cubin_arch => format!("{} (sm_{arch})", device.name),
-            (arch, cubin_arch) => format!("{} (sm_{arch}, assembled for sm_{cubin_arch})", device.name),
-        });
-        let gpus = if target.devices.is_empty() { "no GPU".into() } else { devices.collect::<Vec<_>>().join(" + ") };
-        format!("{gpus}, {}, {}", spelling(Os::from(target.host.os)), spelling(Cpu::from(target.host.cpu)))
-    }
-
     pub fn print(&self, json: bool) -> Result<()> {
         if json {
             return output::print_json(self);
         }
         let notes: String = self.notes.iter().map(|note| format!("{note}\n")).collect();
-        output::print(&format!(
+        console::print(&format!(
             "Model    {}{}\nMachine  {}\nContext  {} tokens, {} KV cache{}, prompts in chunks of {}\n\n{}\n{notes}",
             self.model,
             if self.draft { ", with a draft block" } else { "" },
@@ -164,9 +149,7 @@ fn notes(fitter: &Fitter, fit: &Fit) -> Vec<String> {
             "Memory is tight, so chunks are below {preferred} tokens; a shorter --ctx reads prompts faster."
         ));
     }
-    if fitter.target.devices.is_empty()
-        && fitter.request.settings.machine.gpu.as_deref().is_none_or(crate::machine::is_auto)
-    {
+    if fitter.target.devices.is_empty() && fitter.request.settings.machine.gpu.as_deref().is_none_or(machine::is_auto) {
         notes.push("No NVIDIA GPU was found, so this is a CPU plan; --gpu NAME plans for one.".into());
     }
     notes

@@ -3,15 +3,14 @@
 use super::cost::{ANSWER_TOKENS, Estimate, PROMPT_TOKENS, Survey};
 use super::{Fit, Fitter};
 use crate::layout::Placement;
-use crate::ledger::Limit;
 use crate::model::Model;
 use crate::options::{Settings, Slots, Split};
-use crate::output::Table;
-use crate::units::grouped;
 use crate::{Error, Result, machine};
 use rayon::prelude::*;
 use serde::Serialize;
 use std::cmp::Reverse;
+use strata_command::Table;
+use strata_command::units::grouped;
 use strata_plan::{Device, Target};
 
 /// The estimates are rough, so another GPU is used unasked only if it promises to save this share of the time.
@@ -87,8 +86,8 @@ impl Fitter<'_> {
         let (index, reason) = if candidates.iter().any(|candidate| candidate.fits) {
             choose(&candidates)
         } else {
-            let nearest =
-                (0..tried.len()).min_by_key(|&at| (Reverse(tried[at].1.max_context), shortfall(&tried[at].1)));
+            let nearest = (0..tried.len())
+                .min_by_key(|&at| (Reverse(tried[at].1.max_context), tried[at].1.trial.ledger.shortfall()));
             (nearest.unwrap_or(0), "it comes nearest to fitting".into())
         };
         let (fitter, fit) = tried.swap_remove(index);
@@ -126,7 +125,7 @@ impl Fitter<'_> {
         let second = moved.fit_as_shared()?;
         let rank = |fitter: &Self, fit: &Fit| {
             let seconds = fitter.survey(fit).estimate().request_seconds();
-            (!fit.fits, Reverse(fit.trial.layout.plan.model.context), shortfall(fit), seconds)
+            (!fit.fits, Reverse(fit.trial.layout.plan.model.context), fit.trial.ledger.shortfall(), seconds)
         };
         Ok(if rank(&moved, &second) < rank(self, &first) { (moved, second) } else { (self.clone(), first) })
     }
@@ -152,10 +151,6 @@ impl Fitter<'_> {
         let (fits, ctx) = (fit.fits, fit.trial.layout.plan.model.context);
         Candidate { split, description, fits, ctx, estimate: self.survey(fit).estimate() }
     }
-}
-
-fn shortfall(fit: &Fit) -> u64 {
-    fit.trial.ledger.limits().iter().map(Limit::shortfall).sum()
 }
 
 /// By memory and bandwidth together. Of two that are much alike it is the earlier, so that equal cards keep their order.

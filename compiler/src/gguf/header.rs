@@ -50,7 +50,7 @@ type Parsed<T> = Result<T, String>;
 pub(super) fn parse(input: impl Read, file_bytes: u64) -> Parsed<Header> {
     let mut reader = Reader { input, bytes: Vec::new(), at: 0 };
     if reader.array().ok() != Some(*b"GGUF") {
-        return Err("not a GGUF file: it does not begin with \"GGUF\"".into());
+        return Err("not a GGUF file: it does not begin with \"GGUF\"; name a model, or download it again".into());
     }
     match reader.u32()? {
         3 => {}
@@ -112,7 +112,10 @@ impl<R: Read> Reader<R> {
             let wanted = (end + READ_AHEAD_BYTES).min(MAX_HEADER_BYTES) - self.bytes.len() as u64;
             self.input.by_ref().take(wanted).read_to_end(&mut self.bytes).map_err(|error| error.to_string())?;
             if end > self.bytes.len() as u64 {
-                return Err(format!("truncated: the file ends inside its header, at byte {}", self.bytes.len()));
+                return Err(format!(
+                    "truncated: the file ends inside its header, at byte {}; download it again",
+                    self.bytes.len()
+                ));
             }
         }
         self.at = end as usize;

@@ -5,9 +5,11 @@
 
 use super::header::{self, Header};
 use super::shards::{self, Shard};
-use crate::{Error, Result, staged::Staged};
+use crate::{Error, Result};
 use std::io::Read;
 use std::path::Path;
+use strata_command::paths::check_output;
+use strata_command::staged;
 
 const MAGIC: [u8; 8] = *b"STRATAHD";
 const VERSION: u64 = 1;
@@ -16,10 +18,8 @@ const MAX_BYTES: u64 = 512 << 20;
 /// Saves all that `fit` and `--dry-run` need of `model`. The result opens as a model without weights.
 pub fn save_headers(model: &Path, output: &Path) -> Result<()> {
     let shards = super::read_headers(model)?.0;
-    let target = output.canonicalize().ok();
-    if target.is_some() && shards.iter().any(|(shard, _)| shard.path.canonicalize().ok() == target) {
-        return Err(Error::Usage(format!("{} is the model itself; give -o another name", output.display())));
-    }
+    let inputs: Vec<&Path> = shards.iter().map(|(shard, _)| &*shard.path).chain([model]).collect();
+    check_output(output, &inputs)?;
     let mut body = Vec::new();
     for (shard, header) in &shards {
         body.extend(shard.bytes.to_le_bytes());
@@ -31,9 +31,7 @@ pub fn save_headers(model: &Path, output: &Path) -> Result<()> {
     }
     let count = (shards.len() as u64).to_le_bytes();
     let bytes = [&MAGIC[..], &VERSION.to_le_bytes(), &count, blake3::hash(&body).as_bytes(), &body].concat();
-    let staged = Staged::new(output)?;
-    staged.write_at(0, &bytes)?;
-    staged.publish()
+    staged::write(output, &bytes)
 }
 
 /// The shards that `path` describes, or `None` if it is no headers file.

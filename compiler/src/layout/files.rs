@@ -4,10 +4,10 @@ use crate::gguf::Shard;
 use crate::graph::{Node, Storage};
 use crate::model::Model;
 use crate::pack::{Index, Packs};
-use crate::staged::folder_of;
 use crate::{Error, Result};
 use std::path::Path;
 use std::sync::Arc;
+use strata_command::paths::folder_of;
 use strata_plan::{Plan, Role, WeightFile};
 
 /// Two tables of one shape have the same header, so a shard's identity takes in this much of its data too.
@@ -62,7 +62,7 @@ pub(super) fn bind(plan: &mut Plan, origins: &[Origin], nodes: &[Node], packs: &
 /// The way from `folder` to `file`. The file keeps its own name, even if it is a link.
 fn relative(file: &Path, folder: &Path) -> Result<String> {
     let resolve = |path: &Path| path.canonicalize().map_err(|error| Error::file(path, error));
-    let from = resolve(if folder.as_os_str().is_empty() { Path::new(".") } else { folder })?;
+    let from = resolve(folder)?;
     let to = resolve(folder_of(file))?.join(file.file_name().unwrap_or_default());
     let common = from.iter().zip(&to).take_while(|(one, other)| one == other).count();
     if common == 0 {

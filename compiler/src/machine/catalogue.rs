@@ -1,8 +1,8 @@
 //! The data in `catalogue.toml`.
 
-use crate::units::{KIB, MIB};
 use serde::{Deserialize, Serialize};
 use std::sync::LazyLock;
+use strata_command::units::{KIB, MIB};
 use strata_plan::{Device, Os};
 
 pub static CATALOGUE: LazyLock<Catalogue> =

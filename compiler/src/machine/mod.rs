@@ -4,15 +4,16 @@
 
 mod catalogue;
 mod names;
+#[allow(unsafe_code, reason = "calls the driver")]
 mod probe;
 
 pub use catalogue::{CATALOGUE, Card};
 pub use probe::local_cards;
 
-use crate::options::{Machine, Settings};
-use crate::units::{GIB, MIB, size};
+use crate::options::{self, Machine, Settings, spelling};
 use crate::{Error, Result};
 use names::{Gpu, Memory};
+use strata_command::units::{GIB, MIB, size};
 use strata_plan::{Cpu, Device, Host, Os, Precision, Target};
 
 /// The runtime's code, threads and request buffers.
@@ -39,6 +40,20 @@ pub fn target(settings: &Settings, vocabulary: u32, build_command: &str) -> Resu
         nvrtc: None,
         build_command: build_command.into(),
     })
+}
+
+/// `RTX 5080 (sm_120), windows, x86-64-v3`.
+pub fn describe(target: &Target) -> String {
+    let devices = target.devices.iter().map(|device| match (device.arch, device.cubin_arch) {
+        (arch, cubin_arch) if arch == cubin_arch => format!("{} (sm_{arch})", device.name),
+        (arch, cubin_arch) => format!("{} (sm_{arch}, assembled for sm_{cubin_arch})", device.name),
+    });
+    let gpus = if target.devices.is_empty() { "no GPU".into() } else { devices.collect::<Vec<_>>().join(" + ") };
+    format!(
+        "{gpus}, {}, {}",
+        spelling(options::Os::from(target.host.os)),
+        spelling(options::Cpu::from(target.host.cpu))
+    )
 }
 
 /// The same target with only some of its devices, in this order.
@@ -154,7 +169,6 @@ fn local_ram() -> Result<u64> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::options;
 
     fn machine(gpu: &str, os: options::Os) -> Machine {
         Machine { gpu: Some(gpu.into()), ram: Some(64 * GIB), os: Some(os), ..Machine::default() }

@@ -2,7 +2,7 @@
 
 use super::catalogue::{CATALOGUE, Card};
 use crate::options::nearest;
-use crate::units::{GIB, parse_size, size};
+use strata_command::units::{GIB, parse_size, size};
 use strata_plan::Os;
 
 /// Words in product names that tell no two cards apart.

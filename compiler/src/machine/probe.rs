@@ -1,10 +1,10 @@
 //! This machine's GPUs, from the driver, which is loaded at run time. No context is made, so no GPU memory is taken.
 
 use super::catalogue::Card;
-use crate::units::{GIB, MIB};
 use libloading::Library;
 use std::ffi::{CStr, c_int, c_uint};
 use std::sync::OnceLock;
+use strata_command::units::{GIB, MIB};
 
 const STUB_LIBRARY: c_int = 34;
 const NO_DEVICE: c_int = 100;

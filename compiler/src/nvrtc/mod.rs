@@ -3,11 +3,11 @@
 mod library;
 mod locate;
 
-use crate::output::log;
 use crate::{Error, Result};
 use library::{Nvrtc, Version};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use strata_command::console::log;
 
 /// The one release that covers every architecture in the catalogue.
 const PACKAGE: &str = "nvidia-cuda-nvrtc-cu12==12.9.86";
@@ -66,7 +66,7 @@ pub fn install() -> Result<PathBuf> {
     let python = locate::PYTHONS.into_iter().find(has_pip).ok_or_else(|| {
         Error::Unfit("no Python with pip was found; install one (python3-pip), or the CUDA toolkit 12.9".into())
     })?;
-    let parent = crate::staged::folder_of(&folder);
+    let parent = strata_command::paths::folder_of(&folder);
     let unwritable = |error| Error::file(&folder, format!("cannot be written: {error}"));
     let staging = std::fs::create_dir_all(parent).and_then(|()| tempfile::tempdir_in(parent)).map_err(unwritable)?;
     log(&format!("Installing {PACKAGE} with {python} -m pip"));

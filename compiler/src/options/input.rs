@@ -2,16 +2,17 @@
 
 use super::{Context, Settings, Slots, is_none, quoted, recipe, spelling};
 use crate::model::Model;
-use crate::staged::folder_of;
-use crate::units::exact_size;
 use crate::{Error, Result, gguf};
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
+use strata_command::paths::{expand_home, folder_of, has_extension};
+use strata_command::units::exact_size;
 
 const DEFAULT_RECIPE: &str = "strata.toml";
 
 pub struct Request {
     pub model: PathBuf,
+    pub recipe: Option<PathBuf>,
     pub settings: Settings,
 }
 
@@ -20,19 +21,19 @@ impl Request {
     pub fn new(input: Option<&Path>, mut flags: Settings) -> Result<Self> {
         flags.paths().for_each(|path| *path = expand_home(path));
         let input = input.map(expand_home).unwrap_or_else(|| ".".into());
-        let (mut settings, folder) = if input.is_dir() {
-            let recipe = input.join(DEFAULT_RECIPE);
-            (if recipe.exists() { flags.or(recipe::read(&recipe)?) } else { flags }, input.as_path())
+        let (recipe, folder) = if input.is_dir() {
+            (Some(input.join(DEFAULT_RECIPE)).filter(|recipe| recipe.exists()), input.as_path())
         } else if has_extension(&input, "toml") {
-            (flags.or(recipe::read(&input)?), folder_of(&input))
+            (Some(input.clone()), folder_of(&input))
         } else if let Some(other) = &flags.model {
             let (input, other) = (input.display(), other.display());
             return Err(Error::Usage(format!("two models are named, {input} and {other}; --model goes with a recipe")));
         } else {
-            return Ok(Self { model: input, settings: flags });
+            return Ok(Self { model: input, recipe: None, settings: flags });
         };
+        let mut settings = flags.or(recipe.as_deref().map(recipe::read).transpose()?.unwrap_or_default());
         let model = settings.model.take().unwrap_or_else(|| folder.to_owned());
-        Ok(Self { model: if model.is_dir() { only_model(&model)? } else { model }, settings })
+        Ok(Self { model: if model.is_dir() { only_model(&model)? } else { model }, recipe, settings })
     }
 
     pub fn open_model(&self) -> Result<Model> {
@@ -40,6 +41,11 @@ impl Request {
             Some(draft) if is_none(draft) => Model::open(&self.model, None)?.without_draft(),
             draft => Model::open(&self.model, draft.as_deref()),
         }
+    }
+
+    /// The files that the options name for reading.
+    pub fn inputs(&self) -> Vec<&Path> {
+        [Some(&*self.model), self.recipe.as_deref(), self.settings.draft.as_deref()].into_iter().flatten().collect()
     }
 
     pub fn plan_path(&self) -> &Path {
@@ -74,18 +80,6 @@ impl Request {
         ];
         flags.into_iter().flatten().fold(format!("stratac build {}", file(&self.model)), |all, flag| all + " " + &flag)
     }
-}
-
-/// Shells leave `~` alone inside quotes, after `=` and on Windows, and recipes have no shell at all.
-pub fn expand_home(path: &Path) -> PathBuf {
-    match (path.strip_prefix("~"), strata_system::home_folder()) {
-        (Ok(rest), Some(home)) => home.join(rest),
-        _ => path.to_owned(),
-    }
-}
-
-fn has_extension(path: &Path, wanted: &str) -> bool {
-    path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case(wanted))
 }
 
 fn only_model(folder: &Path) -> Result<PathBuf> {

@@ -2,12 +2,15 @@
 
 mod input;
 mod recipe;
+mod values;
 
-pub use input::{Request, expand_home};
+pub use input::Request;
+pub use values::{Context, Cpu, Kv, Os, Precision, Slots, Split, nearest, spelling};
 
-use crate::units::{exact_size, parse_size, parse_tokens};
-use clap::{Args, ValueEnum};
+use clap::Args;
 use std::path::PathBuf;
+use strata_command::units::{exact_size, parse_size, parse_tokens};
+use values::{parse_context, parse_slots};
 
 /// The machine to plan for.
 #[derive(Args, Clone, Debug, Default, PartialEq)]
@@ -65,13 +68,13 @@ pub struct Settings {
     pub pack_dir: Option<PathBuf>,
     #[command(flatten)]
     pub machine: Machine,
-    /// Context in tokens: 262144, 256k or max [default: max, but at most 32k without a GPU]
+    /// Context in tokens: 262144, 256k or max [default: max, but at most 32k on a CPU or with experts on the host]
     #[arg(long, alias = "context", value_name = "N", value_parser = parse_context, help_heading = "Plan")]
     pub ctx: Option<Context>,
     /// The KV cache's format [default: f16, or int8 when tight]
     #[arg(long, ignore_case = true, help_heading = "Plan")]
     pub kv: Option<Kv>,
-    /// Tokens of KV cache kept on the GPU
+    /// Tokens of KV cache kept on the GPU, which pages the rest in from RAM [default: all, or 32k when tight]
     #[arg(long, value_name = "N", value_parser = parse_tokens, help_heading = "Plan")]
     pub kv_resident: Option<u32>,
     /// Routed experts of each layer to keep in VRAM, or all; the host holds the rest [default: as many as fit]
@@ -137,95 +140,8 @@ fn is_none(draft: &std::path::Path) -> bool {
     draft.as_os_str().eq_ignore_ascii_case("none")
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Context {
-    Tokens(u32),
-    Max,
-}
-
-fn parse_context(text: &str) -> Result<Context, String> {
-    if text.trim().eq_ignore_ascii_case("max") {
-        return Ok(Context::Max);
-    }
-    parse_tokens(text).map(Context::Tokens).map_err(|error| format!("{error}; or max"))
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Slots {
-    Count(u32),
-    All,
-}
-
-fn parse_slots(text: &str) -> Result<Slots, &'static str> {
-    if text.trim().eq_ignore_ascii_case("all") {
-        return Ok(Slots::All);
-    }
-    text.trim().parse().map(Slots::Count).map_err(|_| "expected a whole number, or all")
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
-pub enum Kv {
-    #[value(alias = "fp16")]
-    F16,
-    #[value(aliases = ["q8", "q8_0"])]
-    Int8,
-    #[value(alias = "q4_0")]
-    Q4,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
-pub enum Split {
-    Auto,
-    #[value(alias = "layer")]
-    Layers,
-    Peer,
-}
-
-/// Gives one of the plan's enums its spelling on the command line.
-macro_rules! spelt {
-    ($name:ident { $($variant:ident = $text:literal $(| $alias:literal)*),+ }) => {
-        #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
-        pub enum $name {
-            $(#[value(name = $text $(, alias = $alias)*)] $variant),+
-        }
-
-        impl From<$name> for strata_plan::$name {
-            fn from(value: $name) -> Self {
-                match value { $($name::$variant => Self::$variant),+ }
-            }
-        }
-
-        impl From<strata_plan::$name> for $name {
-            fn from(value: strata_plan::$name) -> Self {
-                match value { $(strata_plan::$name::$variant => Self::$variant),+ }
-            }
-        }
-    };
-}
-
-spelt!(Os { Linux = "linux", Windows = "windows" | "wsl" });
-spelt!(Precision { Fast = "fast", Float = "float" });
-spelt!(Cpu {
-    X86_64 = "x86-64" | "x86_64" | "amd64",
-    X86_64V3 = "x86-64-v3" | "x86_64_v3" | "avx2",
-    X86_64V4 = "x86-64-v4" | "x86_64_v4" | "avx512",
-    Aarch64 = "aarch64" | "arm64"
-});
-
 /// One word for a shell.
-fn quoted(text: &str) -> String {
-    let plain = text.chars().all(|c| c.is_alphanumeric() || "._-+:,".contains(c));
+pub fn quoted(text: &str) -> String {
+    let plain = text.chars().all(|c| c.is_alphanumeric() || "._-+:,/".contains(c));
     if plain { text.into() } else { format!("'{}'", text.replace('\'', r"'\''")) }
-}
-
-/// A value as it is typed.
-pub fn spelling(value: impl ValueEnum) -> String {
-    value.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default()
-}
-
-/// The known words that are near enough to be what was meant, the nearest first.
-pub fn nearest<T>(typed: &str, known: impl IntoIterator<Item = (String, T)>) -> Vec<T> {
-    let mut scored: Vec<_> = known.into_iter().map(|(word, item)| (strsim::jaro_winkler(typed, &word), item)).collect();
-    scored.sort_by(|a, b| b.0.total_cmp(&a.0));
-    scored.into_iter().take_while(|(likeness, _)| *likeness > 0.7).map(|(_, item)| item).collect()
 }

@@ -1,13 +1,13 @@
 //! Recipes: TOML files whose keys are the flags' names.
 
-use super::{Settings, expand_home, nearest};
-use crate::staged::folder_of;
+use super::{Settings, nearest};
 use crate::{Error, Result};
 use clap::error::{ContextKind, ErrorKind};
 use clap::{Args, FromArgMatches};
 use std::collections::{BTreeMap, HashSet};
 use std::io::Read;
 use std::path::{MAIN_SEPARATOR_STR, Path};
+use strata_command::paths::{expand_home, folder_of};
 use toml::{Spanned, Value};
 
 const MAX_BYTES: u64 = 1 << 20;

@@ -8,7 +8,6 @@ pub(crate) use header::{Index, piece_count};
 use crate::gguf::Tensor;
 use crate::graph::{Storage, Weight};
 use crate::model::Model;
-use crate::staged::Staged;
 use crate::{Error, Result};
 use header::{Piece, Record};
 use rayon::prelude::*;
@@ -18,6 +17,7 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use strata_command::staged::Staged;
 use strata_plan::Hash;
 
 /// Each worker holds one piece and a few megabytes more, which bounds the packer's memory.

@@ -246,7 +246,7 @@ impl Cache {
 
     fn forget(&mut self, index: usize) {
         let gone = self.snapshots.remove(index);
-        self.space.give_back(gone.state_offset, self.state_bytes);
+        self.space.release(gone.state_offset, self.state_bytes);
         for snapshot in &mut self.snapshots {
             snapshot.fallbacks.retain(|&(id, _)| id != gone.id);
         }
@@ -265,7 +265,7 @@ impl Cache {
 
     fn discard_copy(&mut self, page: Id) {
         if let Some(parked) = self.parked.remove(&page) {
-            self.space.give_back(parked.offset, self.page_bytes);
+            self.space.release(parked.offset, self.page_bytes);
         }
     }
 }

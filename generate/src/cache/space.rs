@@ -36,7 +36,7 @@ impl Space {
         Some(offset)
     }
 
-    pub fn give_back(&mut self, offset: u64, bytes: u64) {
+    pub fn release(&mut self, offset: u64, bytes: u64) {
         if bytes == 0 {
             return;
         }
@@ -56,10 +56,10 @@ mod tests {
         let mut space = Space::new(1100);
         let taken = [End::Low, End::High, End::Low, End::Low, End::Low].map(|end| space.take(200, end));
         assert_eq!(taken, [Some(0), Some(768), Some(256), Some(512), None]);
-        space.give_back(0, 200);
-        space.give_back(512, 200);
+        space.release(0, 200);
+        space.release(512, 200);
         assert_eq!(space.take(512, End::High), None);
-        space.give_back(256, 200);
+        space.release(256, 200);
         assert_eq!(space.take(768, End::High), Some(0));
     }
 }

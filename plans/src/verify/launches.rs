@@ -71,7 +71,7 @@ pub(super) fn check_launch(scope: Scope, device: &Device, launch: &Launch, acces
         "kernel {name} is for sm_{arch}, and its GPU runs sm_{}",
         device.cubin_arch
     );
-    let shared = u64::from(kernel.resources.static_shared_bytes) + u64::from(kernel.dynamic_shared_bytes);
+    let shared = kernel.shared_bytes();
     let limit = device.shared_bytes_per_block;
     require!(shared <= limit.into(), Limit, "kernel {name} uses {shared} shared bytes a block, of {limit}");
     require!(

@@ -1,18 +1,20 @@
 //! `--bench`: speeds by the protocol of `tools/peer.py`.
 
+mod kernels;
+mod line;
 mod profile;
-mod table;
 
 pub use profile::profile;
 
 use crate::cli::Measuring;
-use crate::error::{Error, Result};
 use crate::session::Session;
 use crate::tiers::Tally;
-use crate::{say, stream};
+use crate::{Error, Result, stream};
+use line::{DraftCost, Line, Picks, Speculation, WindowCost};
 use serde::Serialize;
 use std::sync::Arc;
 use std::time::Instant;
+use strata_command::console;
 use strata_generate::{Dialect, Engine, Event, Listener, Model, Progress, Sampler};
 use strata_plan::Plan;
 
@@ -49,96 +51,12 @@ impl Options {
         let deepest = depths[depths.len() - 1];
         let needed = u64::from(deepest) + u64::from(after);
         if needed > u64::from(context) {
-            return Err(Error::Machine(format!(
+            return Err(Error::Unfit(format!(
                 "a benchmark at depth {deepest} needs a context of {needed}, and the plan's is {context}; \
                  choose smaller --depths, or build a plan with `--ctx {needed}`"
             )));
         }
         Ok(Self { depths, window, speculate, json })
-    }
-}
-
-#[derive(Serialize)]
-struct Line {
-    depth: u32,
-    prefill: u64,
-    vram_mib: Option<u64>,
-    decode: f64,
-    start_s: f64,
-    #[serde(flatten)]
-    experts: Option<Picks>,
-    #[serde(flatten)]
-    window: Option<WindowCost>,
-    #[serde(flatten)]
-    draft: Option<DraftCost>,
-    #[serde(flatten)]
-    speculation: Option<Speculation>,
-}
-
-/// Shares of the timed decode steps' picks. The CPU computed the rest.
-#[derive(Serialize)]
-struct Picks {
-    hit_rate: f64,
-    pull_rate: f64,
-    peer_rate: f64,
-}
-
-impl Picks {
-    fn between(before: Tally, after: Tally) -> Option<Self> {
-        let picks = after.picks() - before.picks();
-        let share = |count: u64| rounded(count as f64 / picks as f64, 3);
-        (picks > 0).then(|| Self {
-            hit_rate: share(after.hits - before.hits),
-            pull_rate: share(after.pulled - before.pulled),
-            peer_rate: share(after.on_peer - before.on_peer),
-        })
-    }
-}
-
-#[derive(Serialize)]
-struct Speculation {
-    speculative_decode: f64,
-    drafted: u32,
-    accepted: u32,
-}
-
-/// Ratios are to the time of a decode step.
-#[derive(Serialize)]
-struct WindowCost {
-    window: u32,
-    window_ms: f64,
-    window_ratio: f64,
-}
-
-#[derive(Serialize)]
-struct DraftCost {
-    draft_ms: f64,
-    draft_ratio: f64,
-}
-
-impl std::fmt::Display for Line {
-    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
-        let Self { depth, prefill, decode, start_s, .. } = self;
-        write!(out, "depth {depth}: prefill {prefill} tokens/s, decode {decode} tokens/s, start {start_s} s")?;
-        if let Some(mebibytes) = self.vram_mib {
-            write!(out, ", VRAM {mebibytes} MiB")?;
-        }
-        if let Some(Picks { hit_rate, pull_rate, peer_rate }) = self.experts {
-            write!(out, ", expert hits {:.1}%, pulled {:.1}%", 100.0 * hit_rate, 100.0 * pull_rate)?;
-            if peer_rate > 0.0 {
-                write!(out, ", on the peer {:.1}%", 100.0 * peer_rate)?;
-            }
-        }
-        if let Some(WindowCost { window, window_ms, window_ratio }) = self.window {
-            write!(out, ", window of {window} {window_ms} ms ({window_ratio} steps)")?;
-        }
-        if let Some(DraftCost { draft_ms, draft_ratio }) = self.draft {
-            write!(out, ", draft token {draft_ms} ms ({draft_ratio} steps)")?;
-        }
-        if let Some(Speculation { speculative_decode, drafted, accepted }) = self.speculation {
-            write!(out, ", with speculation {speculative_decode} tokens/s ({accepted} of {drafted} guesses right)")?;
-        }
-        Ok(())
     }
 }
 
@@ -239,9 +157,9 @@ pub fn bench(session: &mut Session, options: &Options, dialect: &Arc<Dialect>, s
     Ok(())
 }
 
-struct Deaf;
+struct Discard;
 
-impl Listener for Deaf {
+impl Listener for Discard {
     fn event(&mut self, _: Event) {}
 
     fn proceed(&mut self, _: Progress) -> bool {
@@ -254,7 +172,7 @@ fn speculate(session: &mut Session, dialect: &Arc<Dialect>, depth: u32) -> Resul
     let mut request = dialect.completion(stream::tokens(0..depth, session.capacities().vocabulary))?;
     (request.max_tokens, request.ignore_end) = (Some(DECODE_STEPS.0 + DECODE_STEPS.1), true);
     session.reset()?;
-    let outcome = Engine::new(session, dialect.clone()).run(request, &mut Deaf)?;
+    let outcome = Engine::new(session, dialect.clone()).run(request, &mut Discard)?;
     Ok(Speculation {
         speculative_decode: rounded(outcome.decode_speed(), 1),
         drafted: outcome.drafted_tokens,
@@ -272,5 +190,9 @@ fn used_vram(session: &Session) -> Option<u64> {
 }
 
 fn print(figures: &(impl Serialize + std::fmt::Display), json: bool) -> Result<()> {
-    if json { say(serde_json::to_string(figures).expect("plain records serialise")) } else { say(figures) }
+    console::print(&if json {
+        serde_json::to_string(figures).expect("plain records serialise")
+    } else {
+        figures.to_string()
+    })
 }

@@ -1,13 +1,12 @@
 //! `--bench --profile`: the time of each step, alone and as it adds to a graph.
 
-use super::table::{StepTimes, Table};
+use super::kernels::{Profile, StepTimes};
 use super::{Options, next_tokens, print, read_prompt};
 use crate::driver::Event;
-use crate::error::{Error, Result};
-use crate::executor::{Executor, Run};
+use crate::executor::{Executor, Run, launch_graph};
 use crate::gpus::Lane;
 use crate::session::Session;
-use crate::stream;
+use crate::{Error, Result, stream};
 use std::time::Instant;
 use strata_generate::Model;
 use strata_plan::{Action, Program, ProgramKind, Queue, Role};
@@ -45,7 +44,7 @@ pub fn profile(session: &mut Session, options: &Options) -> Result<()> {
         for (kind, position, tokens, repeats) in subjects {
             let subject = Subject { kind, position, tokens, repeats };
             let times = timer.measure(executor, subject)?;
-            print(&Table::new(&executor.plan, depth, subject.ready(executor, 0)?, &times), options.json)?;
+            print(&Profile::new(&executor.plan, depth, subject.ready(executor, 0)?, &times), options.json)?;
         }
     }
     Ok(())
@@ -174,8 +173,7 @@ impl Timer {
                 lead_in(executor, lane, LEAD_BYTES_PER_GRAPH)?;
                 let driver = lane.enter()?;
                 driver.record(lane.stream, self.events[0])?;
-                // SAFETY: a prefix touches no more than the verified program does.
-                unsafe { driver.launch_graph(lane.stream, graph) }?;
+                launch_graph(lane, graph)?;
                 driver.record(lane.stream, self.events[1])?;
                 executor.finish(run)?;
                 Ok(vec![self.between(lane, 0, 1)?])

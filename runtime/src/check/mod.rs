@@ -2,6 +2,7 @@
 //!
 //! The reference gets the very inputs that the device had, so errors do not add up, and each names its own cause.
 
+mod coding;
 mod compare;
 mod report;
 mod self_test;
@@ -11,10 +12,11 @@ mod tour;
 pub use self_test::self_test;
 pub use start::{known_answers, rehearse};
 
-use crate::error::{Error, Result};
 use crate::executor::{Executor, Run, describe_operation, describe_run};
 use crate::host::{CpuOptions, Processor};
-use compare::{Coding, Sample, Verdict};
+use crate::{Error, Result};
+use coding::Coding;
+use compare::{Sample, Verdict};
 use std::ops::Range;
 use strata_kernels::cpu::{self, InstructionSet};
 use strata_plan::abi::Control;
@@ -123,6 +125,7 @@ impl Checker {
         Ok(())
     }
 
+    #[allow(unsafe_code, reason = "runs the reference on copies of the buffers")]
     fn compare(&mut self, plan: &Plan, executor: &mut Executor, comparison: &mut Comparison) -> Result<()> {
         let (run, control) = (comparison.run, comparison.run.control);
         let program = &plan.programs[run.program];
@@ -257,7 +260,7 @@ fn fetch(plan: &Plan, executor: &Executor, op: &Op, access: &Access, control: Co
     }
     let bytes = access.extent.at(control.position, control.tokens) as usize;
     let mut reference = Pages::zeroed(bytes)
-        .map_err(|error| Error::Machine(format!("cannot allocate {bytes} bytes to check an operation: {error}")))?;
+        .map_err(|error| Error::Unfit(format!("cannot allocate {bytes} bytes to check an operation: {error}")))?;
     let used = match op {
         // It declares a whole chunk's rows, which may be hundreds of megabytes.
         Op::Pick(pick) if pick.input == access.buffer => {

@@ -1,15 +1,10 @@
 //! Comparisons, and the machine that they were made on, in words.
 
-use super::compare::Coding;
+use super::coding::Coding;
 use super::{Comparison, Output};
 use crate::executor::{Executor, describe_operation, describe_run};
 use crate::host::CpuOptions;
 use strata_plan::Plan;
-
-pub fn kernel(plan: &Plan, kernel: u32) -> String {
-    let kernel = &plan.kernels[kernel as usize];
-    format!("{} [{}]", kernel.name, kernel.variant)
-}
 
 /// Whole lines.
 pub fn comparison(plan: &Plan, comparison: &Comparison) -> String {
@@ -17,7 +12,7 @@ pub fn comparison(plan: &Plan, comparison: &Comparison) -> String {
     let operation = describe_operation(&plan.programs[run.program].operations[*operation]);
     let mut lines =
         vec![format!("{operation}, steps {} to {} of {}", steps.start, steps.end - 1, describe_run(plan, *run))];
-    lines.extend(kernels.iter().map(|&index| format!("  kernel {}", kernel(plan, index))));
+    lines.extend(kernels.iter().map(|&index| format!("  kernel {}", plan.kernels[index as usize])));
     lines.extend(outputs.iter().map(|each| output(plan, each)));
     lines.join("\n") + "\n"
 }
@@ -53,7 +48,7 @@ fn output(plan: &Plan, Output { buffer, coding, first_row, verdict, not_finite }
 pub fn setting(executor: &Executor, options: CpuOptions) -> String {
     let (model, target, gpus) = (&executor.plan.model, &executor.plan.target, &executor.gpus);
     let mut lines = vec![
-        format!("strata-run {}", crate::cli::version()),
+        format!("strata-run {}", *strata_command::VERSION),
         format!("model    {}, context {}, {} kernels", model.name, model.context, executor.plan.kernels.len()),
         format!("built    {}", target.build_command),
         format!("options  precision {:?}, {}", target.precision, if target.checked { "checked" } else { "unchecked" }),
@@ -66,8 +61,8 @@ pub fn setting(executor: &Executor, options: CpuOptions) -> String {
         ),
     ];
     if let Some((major, minor)) = target.nvrtc.filter(|_| !gpus.cards.is_empty()) {
-        let version = gpus.driver_version;
-        lines.push(format!("CUDA     driver for {}.{}, NVRTC {major}.{minor}", version / 1000, version % 1000 / 10));
+        let driver = crate::driver::release(gpus.driver_version);
+        lines.push(format!("CUDA     driver for {driver}, NVRTC {major}.{minor}"));
     }
     for (device, card) in target.devices.iter().zip(&gpus.cards) {
         lines.push(format!("device   {} (sm_{}) on {card}", device.name, device.arch));

@@ -1,13 +1,14 @@
 //! `--self-test`: every operation and every buffer that it writes, and a report for a bug tracker.
 
-use super::compare::{Coding, Sample};
+use super::coding::Coding;
+use super::compare::Sample;
 use super::tour::{self, Move};
 use super::{Checker, Comparison, Judge, rehearse, report};
-use crate::error::{Error, Result};
 use crate::executor::{Executor, Run, describe_run};
 use crate::host::CpuOptions;
-use crate::say;
+use crate::{Error, Result};
 use std::collections::{BTreeMap, HashSet};
+use strata_command::{Table, console};
 use strata_plan::op::Op;
 use strata_plan::{Plan, ProgramKind};
 
@@ -39,7 +40,7 @@ struct Findings {
 impl Findings {
     fn problem(&mut self, text: &str) -> Result<()> {
         self.problems += 1;
-        say(format_args!("FAILED {}\n", text.trim_end()))
+        console::print(&format!("\nFAILED {text}"))
     }
 }
 
@@ -51,7 +52,7 @@ impl Judge for Findings {
     fn hear(&mut self, plan: &Plan, comparison: Comparison) -> Result<()> {
         let program = &plan.programs[comparison.run.program];
         let name = &program.operations[comparison.operation].name;
-        let tally = self.tallies.entry((format!("{:?}", program.kind).to_lowercase(), name.clone())).or_default();
+        let tally = self.tallies.entry((program.kind.name().into(), name.clone())).or_default();
         tally.compared += 1;
         tally.failed += u32::from(comparison.failed());
         tally.rows += comparison.run.control.tokens as usize;
@@ -77,12 +78,8 @@ pub fn self_test(executor: &mut Executor, options: CpuOptions, tokens: u32, dept
     let plan = executor.plan.clone();
     let tokens = tokens.min(executor.capacity(ProgramKind::Chunk));
     let mut checker = Checker::new(&plan, options, tokens.max(strata_plan::abi::MAX_WINDOW), plan.model.context)?;
-    say(format_args!(
-        "{}\ntolerance {} of a row's RMS\n",
-        report::setting(executor, options),
-        checker.tolerance.error
-    ))?;
-
+    let (setting, tolerance) = (report::setting(executor, options), checker.tolerance.error);
+    console::print(&format!("{setting}\ntolerance {tolerance} of a row's RMS"))?;
     let mut findings = Findings { on_cpu: plan.target.devices.is_empty(), ..Findings::default() };
     let mut outcome = tour::play(executor, &script(&plan, tokens, depths), 0, |executor, run| {
         let problems = findings.problems;
@@ -101,7 +98,7 @@ pub fn self_test(executor: &mut Executor, options: CpuOptions, tokens: u32, dept
     }
     summarise(&mut findings)?;
     match findings.problems {
-        0 => say("\nThe self-test passed."),
+        0 => console::print("\nThe self-test passed."),
         count => outcome.and(Err(Error::Fault(format!(
             "the self-test failed, with {count} kind(s) of fault; please report it with all that it printed"
         )))),
@@ -177,12 +174,16 @@ fn summarise(findings: &mut Findings) -> Result<()> {
             ))?;
         }
     }
-    say(format_args!(
-        "{:<8}{:<28}{:>9}{:>8}{:>11}{:>13}",
-        "program", "operation", "compared", "failed", "near-ties", "worst error"
-    ))?;
-    for ((program, name), Tally { compared, failed, tied, worst_error, .. }) in &tallies {
-        say(format_args!("{program:<8}{name:<28}{compared:>9}{failed:>8}{tied:>11}{worst_error:>13.1e}"))?;
+    let mut table = Table::new("llrrrr", ["program", "operation", "compared", "failed", "near-ties", "worst error"]);
+    for ((program, name), Tally { compared, failed, tied, worst_error, .. }) in tallies {
+        table.row([
+            program,
+            name,
+            compared.to_string(),
+            failed.to_string(),
+            tied.to_string(),
+            format!("{worst_error:.1e}"),
+        ]);
     }
-    Ok(())
+    console::print(&format!("\n{table}"))
 }

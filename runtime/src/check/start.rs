@@ -2,9 +2,9 @@
 
 use super::tour::{self, Move};
 use super::{Checker, Comparison, Judge, kernel_of, report};
-use crate::error::{Error, Result};
 use crate::executor::Executor;
 use crate::host::CpuOptions;
+use crate::{Error, Result};
 use std::collections::BTreeSet;
 use strata_plan::{Plan, ProgramKind, Queue, Step};
 
@@ -62,7 +62,7 @@ pub fn known_answers(executor: &mut Executor, options: CpuOptions) -> Result<()>
             return Ok(());
         }
     }
-    let names: Vec<_> = untested.0.iter().map(|&(_, kernel)| report::kernel(&plan, kernel)).collect();
+    let names: Vec<_> = untested.0.iter().map(|&(_, kernel)| plan.kernels[kernel as usize].to_string()).collect();
     Err(Error::Fault(format!(
         "a known-answer test failed: in {ATTEMPTS} attempts, the operations that use {} never chose the experts or \
          blocks that the CPU chose. Run the plan with --self-test, and report what that prints",

@@ -1,8 +1,7 @@
 //! Scripts of runs that take a plan through its programs and their corner cases.
 
-use crate::error::Result;
 use crate::executor::{Executor, Run};
-use crate::stream;
+use crate::{Result, stream};
 use strata_plan::{Plan, ProgramKind};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

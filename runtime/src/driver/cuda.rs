@@ -15,7 +15,7 @@ const SYMBOLS: &[&str] = &[
     "cuLaunchKernelEx", "cuMemcpyHtoDAsync_v2", "cuMemcpyDtoHAsync_v2", "cuMemcpyDtoDAsync_v2", "cuMemsetD8Async",
     "cuStreamQuery", "cuEventCreate", "cuEventRecord", "cuStreamWaitEvent", "cuEventElapsedTime",
     "cuStreamBeginCapture_v2", "cuStreamEndCapture", "cuGraphInstantiateWithFlags", "cuGraphDestroy", "cuGraphUpload",
-    "cuGraphLaunch", "cuGraphExecDestroy",
+    "cuGraphLaunch", "cuGraphExecDestroy", "cuMemHostRegister_v2", "cuEventQuery",
 ];
 
 macro_rules! call {
@@ -270,5 +270,18 @@ impl Driver for Cuda {
 
     fn destroy_graph(&self, graph: Graph) -> Result<()> {
         call!(cuGraphExecDestroy(pointer(graph.0)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn every_function_that_is_called_is_looked_up_first() {
+        let words = include_str!("cuda.rs").split(|c: char| !c.is_alphanumeric() && c != '_');
+        let is_function =
+            |word: &&str| word.strip_prefix("cu").is_some_and(|rest| rest.starts_with(char::is_uppercase));
+        for name in words.filter(is_function) {
+            assert!(super::SYMBOLS.contains(&name), "{name}");
+        }
     }
 }

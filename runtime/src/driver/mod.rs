@@ -24,6 +24,17 @@ pub struct DriverError {
     pub cause: String,
 }
 
+impl From<DriverError> for crate::Error {
+    fn from(error: DriverError) -> Self {
+        Self::Fault(error.to_string())
+    }
+}
+
+/// `12.9` for [`Driver::version`]'s 12090.
+pub(crate) fn release(version: u32) -> String {
+    format!("{}.{}", version / 1000, version % 1000 / 10)
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct DeviceInfo {
     pub name: String,

@@ -1,7 +1,7 @@
 //! Puts a failure into words: its step, layer, position and buffer.
 
 use super::Run;
-use crate::error::Error;
+use crate::Error;
 use std::ops::Range;
 use strata_plan::abi::{FAULT_BOUNDS, FAULT_HOST_LATE, FAULT_INDEX, FAULT_READ_ONLY, Fault};
 use strata_plan::{Action, Operation, Plan, Program, ProgramKind};
@@ -11,7 +11,7 @@ pub const PEER_STEP: u32 = 1 << 31;
 const SELF_TEST: &str = "run the plan with --self-test, and report what that prints";
 
 pub fn describe_program(program: &Program) -> String {
-    format!("the {} program of capacity {}", format!("{:?}", program.kind).to_lowercase(), program.capacity)
+    format!("the {} program of capacity {}", program.kind.name(), program.capacity)
 }
 
 pub fn describe_run(plan: &Plan, Run { program, control }: Run) -> String {
@@ -34,10 +34,7 @@ pub fn describe_operation(operation: &Operation) -> String {
 pub fn describe_step(plan: &Plan, program: &Program, index: usize) -> String {
     let Some(step) = program.steps.get(index) else { return format!("step {index}") };
     let action = match &step.action {
-        Action::Launch(launch) => {
-            let kernel = &plan.kernels[launch.kernel as usize];
-            format!("kernel {} [{}]", kernel.name, kernel.variant)
-        }
+        Action::Launch(launch) => format!("kernel {}", plan.kernels[launch.kernel as usize]),
         Action::Host => "on the CPU".into(),
         Action::Copy => "a copy".into(),
         Action::Experts(kind) => format!("{kind:?} experts").to_lowercase(),

@@ -1,9 +1,9 @@
 //! Steps with every handle and address looked up, so that issuing one is a single driver call.
 
-use crate::driver::{Event, LaunchConfig, Transfer};
-use crate::error::{Error, Result};
+use crate::driver::{Event, Graph, LaunchConfig, Transfer};
 use crate::gpus::{Gpus, Lane};
 use crate::memory::{Memory, Region};
+use crate::{Error, Result};
 use bytemuck::Zeroable;
 use strata_plan::abi::{Control, KernelParameters};
 use strata_plan::{Access, Action, Count, Extent, Launch, Plan, Program, ProgramKind, Queue, Step};
@@ -107,6 +107,11 @@ fn starts_early(program: &Program, index: usize, launch: &Launch) -> bool {
     let follows =
         |before: &Step| before.queue == program.steps[index].queue && matches!(before.action, Action::Launch(_));
     launch.early && program.steps[..index].last().is_some_and(follows)
+}
+
+pub fn launch_graph(lane: &Lane, graph: Graph) -> Result<()> {
+    // SAFETY: graphs hold only steps of a verified plan, and a run is readied only if it lies within the plan's limits.
+    Ok(unsafe { lane.enter()?.launch_graph(lane.stream, graph) }?)
 }
 
 impl Command {

@@ -1,18 +1,20 @@
 //! Runs a plan's programs: host steps in place, and GPU steps as graphs or launch by launch.
 
 mod blame;
+#[allow(unsafe_code, reason = "starts the steps of a verified plan")]
 mod commands;
 mod pipeline;
 
 pub use blame::{describe_operation, describe_run};
+pub use commands::launch_graph;
 pub use pipeline::Pipeline;
 
 use crate::driver::Graph;
-use crate::error::{Error, Result};
 use crate::gpus::{Gpus, Lane};
 use crate::host::Processor;
 use crate::memory::{Memory, Region};
 use crate::tiers::{Machine, Tiers};
+use crate::{Error, Result};
 use commands::Command;
 use std::ops::Range;
 use std::sync::Arc;
@@ -27,7 +29,7 @@ pub struct Run {
 }
 
 /// Steps that are issued with one call.
-struct Stage {
+struct Group {
     steps: Range<usize>,
     graph: Option<(Lane, Graph)>,
 }
@@ -41,7 +43,7 @@ pub struct Executor {
     processor: Processor,
     /// For each program.
     commands: Vec<Vec<Command>>,
-    stages: Vec<Vec<Stage>>,
+    groups: Vec<Vec<Group>>,
     /// Runs without graphs and waits for each step, so that any failure names its own.
     step_by_step: bool,
 }
@@ -57,25 +59,25 @@ impl Executor {
     ) -> Result<Self> {
         let prepare = |program| commands::prepare(&plan, program, &gpus, &memory);
         let commands = plan.programs.iter().map(prepare).collect::<Result<_>>()?;
-        let mut executor = Self { plan, tiers, gpus, memory, processor, commands, stages: Vec::new(), step_by_step };
+        let mut executor = Self { plan, tiers, gpus, memory, processor, commands, groups: Vec::new(), step_by_step };
         if !step_by_step {
-            executor.stages =
-                (0..executor.commands.len()).map(|program| executor.stage(program)).collect::<Result<_>>()?;
+            executor.groups =
+                (0..executor.commands.len()).map(|program| executor.capture_groups(program)).collect::<Result<_>>()?;
         }
         Ok(executor)
     }
 
-    fn stage(&self, index: usize) -> Result<Vec<Stage>> {
-        let stage = |(steps, queue): (Range<usize>, Queue)| {
-            let Queue::Gpu { device, stream } = queue else { return Ok(Stage { steps, graph: None }) };
+    fn capture_groups(&self, index: usize) -> Result<Vec<Group>> {
+        let group = |(steps, queue): (Range<usize>, Queue)| {
+            let Queue::Gpu { device, stream } = queue else { return Ok(Group { steps, graph: None }) };
             let lane = self.gpus.lane(device, stream);
             let graph = self.capture(index, lane, steps.clone())?;
-            Ok(Stage { steps, graph: Some((lane.clone(), graph)) })
+            Ok(Group { steps, graph: Some((lane.clone(), graph)) })
         };
         let groups = group_steps(&self.plan.programs[index], |step| self.tiers.serves_in_graph(step));
-        let stages = groups.into_iter().map(stage).collect::<Result<_>>()?;
+        let groups = groups.into_iter().map(group).collect::<Result<_>>()?;
         self.gpus.finish()?;
-        Ok(stages)
+        Ok(groups)
     }
 
     /// Makes a graph of launches and copies, which must all belong to `lane`. It serves every position and token count.
@@ -149,8 +151,8 @@ impl Executor {
             return self.check_logits(run);
         }
         self.tiers.prepare(&self.plan, &self.memory, run)?;
-        for index in 0..self.stages[run.program].len() {
-            let Stage { steps, graph } = &self.stages[run.program][index];
+        for index in 0..self.groups[run.program].len() {
+            let Group { steps, graph } = &self.groups[run.program][index];
             let steps = steps.clone();
             let issued = match graph {
                 Some((lane, graph)) => launch_graph(lane, *graph).and_then(|()| self.serve_graph(run, steps.clone())),
@@ -196,9 +198,9 @@ impl Executor {
         match program.steps[step].action {
             Action::Host => self.processor.run_step(&self.plan, program, step, run.control, &self.memory),
             Action::Experts(kind) => {
-                let Self { plan, gpus, memory, processor, commands, stages, .. } = self;
-                let start_peer = |program: usize| match stages.get(program).map(Vec::as_slice) {
-                    Some([Stage { graph: Some((lane, graph)), .. }]) => launch_graph(lane, *graph),
+                let Self { plan, gpus, memory, processor, commands, groups, .. } = self;
+                let start_peer = |program: usize| match groups.get(program).map(Vec::as_slice) {
+                    Some([Group { graph: Some((lane, graph)), .. }]) => launch_graph(lane, *graph),
                     _ => commands[program].iter().try_for_each(|command| command.issue(memory, run.control, false)),
                 };
                 let step = &plan.programs[run.program].steps[step];
@@ -257,11 +259,6 @@ impl Executor {
     pub fn clear_state(&self) -> Result<()> {
         self.memory.zero(self.state())
     }
-}
-
-fn launch_graph(lane: &Lane, graph: Graph) -> Result<()> {
-    // SAFETY: the graph holds steps of a verified plan, and a run is readied only if it lies within the plan's limits.
-    Ok(unsafe { lane.enter()?.launch_graph(lane.stream, graph) }?)
 }
 
 /// Cuts a program into runs of launches and copies that can be one graph on a GPU's queue, and single steps that the

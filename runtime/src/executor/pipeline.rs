@@ -4,7 +4,7 @@
 //! beats all GPUs are idle, so a chunk that is part done is only a note here.
 
 use super::{Executor, Run};
-use crate::error::Result;
+use crate::Result;
 use crate::memory::Region;
 use std::ops::Range;
 use std::time::{Duration, Instant};

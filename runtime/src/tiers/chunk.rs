@@ -2,7 +2,7 @@
 
 use super::mover::Copies;
 use super::{Layer, Machine, Tiers, check_picks, layer_of};
-use crate::error::Result;
+use crate::Result;
 use crate::executor::Run;
 use crate::gpus::Lane;
 use crate::memory::{Memory, Region};

@@ -1,7 +1,7 @@
 //! What a miss costs over the link and on the CPU, as measured on this machine.
 
 use super::{Machine, Tiers, layer_of, window};
-use crate::error::Result;
+use crate::Result;
 use std::collections::HashMap;
 use std::time::Instant;
 use strata_kernels::cpu::ExpertJob;

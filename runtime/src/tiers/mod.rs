@@ -12,11 +12,11 @@ mod window;
 pub use routing_file::Routing;
 
 use crate::cli::Experts as Options;
-use crate::error::{Error, Result};
 use crate::executor::Run;
 use crate::gpus::Gpus;
 use crate::host::Processor;
 use crate::memory::{Memory, Region};
+use crate::{Error, Result};
 use costs::Costs;
 use mover::{Delivery, Mover};
 use peer::{Peer, StartProgram};
@@ -187,7 +187,7 @@ impl Tiers {
         if self.saving.as_ref().is_some_and(|(_, last)| last.elapsed() > SAVING_INTERVAL)
             && let Err(error) = self.save_routing()
         {
-            crate::log(format_args!("warning: {error}"));
+            strata_command::console::log(&format!("warning: {error}"));
         }
         match plan.programs[run.program].kind {
             ProgramKind::Chunk => self.lend_slots(plan, run),

@@ -1,9 +1,9 @@
 //! A thread that copies from the host to one GPU, beside whatever that GPU is computing.
 
 use crate::driver::{Pinned, Transfer};
-use crate::error::{Error, Result};
 use crate::gpus::Lane;
 use crate::memory::Region;
+use crate::{Error, Result};
 use std::sync::Mutex;
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::thread::JoinHandle;
@@ -47,8 +47,7 @@ impl Mover {
         let (orders, queue) = channel::<(Copies, Sender<_>)>();
         let work = move || queue.into_iter().for_each(|(copies, done)| _ = done.send(carry(&lane, &relays, &copies)));
         let thread = std::thread::Builder::new().name("mover".into()).spawn(work);
-        let thread =
-            thread.map_err(|error| Error::Machine(format!("cannot start a thread to move experts: {error}")))?;
+        let thread = thread.map_err(|error| Error::Unfit(format!("cannot start a thread to move experts: {error}")))?;
         Ok(Self { orders: Some(orders), thread: Some(thread) })
     }
 

@@ -5,7 +5,7 @@
 use super::mailbox::HostEnd;
 use super::table::Table;
 use super::{Layer, Machine};
-use crate::error::Result;
+use crate::Result;
 use crate::gpus::Lane;
 use crate::memory::Region;
 use strata_plan::{BufferId, Mailbox, ProgramKind, Role};

@@ -1,6 +1,6 @@
 //! A routing profile: how often each expert was picked. `docs/placement.md` specifies the file.
 
-use crate::error::{Error, Result};
+use crate::{Error, Result};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::io::Read;
@@ -61,12 +61,6 @@ impl Routing {
 
     /// The file appears by rename, so a process that is killed leaves the last one whole.
     pub(super) fn write(&self, path: &Path) -> Result<()> {
-        let mut partial = path.as_os_str().to_owned();
-        partial.push(".partial");
-        let text = serde_json::to_vec(self).expect("plain records serialise");
-        std::fs::write(&partial, text).and_then(|()| std::fs::rename(&partial, path)).map_err(|error| {
-            _ = std::fs::remove_file(&partial);
-            Error::file(path, format!("cannot write the routing profile: {error}"))
-        })
+        strata_command::staged::write(path, &serde_json::to_vec(self).expect("plain records serialise"))
     }
 }

@@ -1,5 +1,7 @@
 #[path = "linux_ram.rs"]
 mod linux_ram;
+#[path = "linux_stop.rs"]
+pub mod stop;
 
 use crate::{Advice, Ram};
 use memmap2::{Mmap, MmapMut};
@@ -91,7 +93,6 @@ pub fn prefer_huge_pages(map: &MmapMut, range: Range<usize>) {
 pub fn advise(map: &Mmap, advice: Advice, range: Range<usize>) {
     let advice = match advice {
         Advice::Random => memmap2::Advice::Random,
-        Advice::Sequential => memmap2::Advice::Sequential,
         Advice::WillNeed => memmap2::Advice::WillNeed,
     };
     let _ = map.advise_range(advice, range.start, range.len());

@@ -1,3 +1,6 @@
+#[path = "windows_stop.rs"]
+pub mod stop;
+
 use crate::{Advice, Ram};
 use memmap2::{Mmap, MmapMut};
 use std::fs::File;

@@ -1,5 +1,7 @@
 //! The real engine and server on a scripted model, for tests only.
 
+#![forbid(unsafe_code)]
+
 mod model;
 mod script;
 #[cfg(test)]
@@ -8,7 +10,8 @@ mod tests;
 use clap::Parser;
 use std::process::ExitCode;
 use std::sync::Arc;
-use strata_generate::{Dialect, Engine, Error};
+use strata_command::Result;
+use strata_generate::{Dialect, Engine};
 
 #[derive(Parser)]
 struct Arguments {
@@ -20,18 +23,12 @@ struct Arguments {
     server: strata_server::Options,
 }
 
-fn serve(arguments: Arguments) -> Result<(), Error> {
-    let listener = arguments.server.bind()?;
+fn serve(arguments: Arguments) -> Result<()> {
+    let port = arguments.server.bind()?;
     let dialect = Arc::new(Dialect::new(&script::text(), &arguments.generation)?);
-    strata_server::serve(&mut Engine::new(&mut model::Scripted::new(arguments.shape), dialect), listener, "scripted")
+    strata_server::serve(&mut Engine::new(&mut model::Scripted::new(arguments.shape), dialect), port, "scripted")
 }
 
 fn main() -> ExitCode {
-    serve(Arguments::parse()).map_or_else(
-        |error| {
-            eprintln!("error: {error}");
-            error.exit_code().into()
-        },
-        |()| ExitCode::SUCCESS,
-    )
+    strata_command::main(std::env::args_os(), serve)
 }

@@ -10,12 +10,13 @@ const ALLOWED: &[(&str, &[&str])] = &[
     ("strata-system", &["strata-plan"]),
     ("strata-kernels", &["strata-plan", "strata-system"]),
     ("strata-text", &["strata-plan"]),
-    ("strata-generate", &["strata-plan", "strata-text"]),
-    ("strata-server", &["strata-plan", "strata-text", "strata-generate"]),
-    ("stratac", &["strata-plan", "strata-system", "strata-kernels", "strata-text"]),
+    ("strata-command", &["strata-plan", "strata-system"]),
+    ("strata-generate", &["strata-plan", "strata-command", "strata-text"]),
+    ("strata-server", &["strata-system", "strata-command", "strata-generate"]),
+    ("stratac", &["strata-plan", "strata-system", "strata-command", "strata-kernels", "strata-text"]),
     (
         "strata-run",
-        &["strata-plan", "strata-system", "strata-kernels", "strata-text", "strata-generate", "strata-server"],
+        &["strata-plan", "strata-system", "strata-command", "strata-kernels", "strata-generate", "strata-server"],
     ),
 ];
 

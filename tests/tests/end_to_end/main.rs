@@ -9,6 +9,7 @@ mod emulator;
 mod faults;
 mod logits;
 mod long_context;
+mod mistakes;
 mod mutation;
 mod other_models;
 mod plan_file;

@@ -1,7 +1,7 @@
 //! A plan's memory, by pool and by purpose.
 
-use crate::output::Table;
-use crate::units::size;
+mod table;
+
 use serde::Serialize;
 use std::collections::{BTreeMap, BTreeSet};
 use strata_plan::op::{FeedForward, Op};
@@ -36,7 +36,7 @@ impl Purpose {
 }
 
 /// The purpose of each of the plan's buffers.
-pub fn purposes(plan: &Plan) -> Vec<Purpose> {
+fn purposes(plan: &Plan) -> Vec<Purpose> {
     let by_role = plan.buffers.iter().map(|buffer| match buffer.role {
         Role::Weight(_) => Purpose::Weights,
         Role::PerPosition { .. } | Role::Directory { .. } => Purpose::KvCache,
@@ -188,8 +188,13 @@ impl Ledger {
         separate.map(|(index, device)| limit(Resource::Gpu(index), &device.pool, 0)).chain(others).flatten().collect()
     }
 
+    /// Over all budgets.
+    pub fn shortfall(&self) -> u64 {
+        self.limits().iter().map(Limit::shortfall).fold(0, u64::saturating_add)
+    }
+
     pub fn fits(&self) -> bool {
-        self.limits().iter().all(|limit| limit.shortfall() == 0)
+        self.shortfall() == 0
     }
 
     pub fn name(&self, resource: Resource) -> String {
@@ -200,50 +205,5 @@ impl Ledger {
             Resource::Pinned => "pinned RAM".into(),
             Resource::Disk => "disk".into(),
         }
-    }
-
-    /// Each pool that holds something, under its heading.
-    pub fn columns(&self) -> Vec<(String, Pool)> {
-        let mut columns = Vec::new();
-        let mut together = self.host.clone();
-        for (index, device) in self.devices.iter().enumerate() {
-            let budget_bytes = device.pool.budget_bytes.filter(|_| !device.unified);
-            columns.push((format!("GPU {index}"), Pool { budget_bytes, ..device.pool.clone() }));
-            device
-                .pool
-                .parts
-                .iter()
-                .filter(|_| device.unified)
-                .for_each(|(&purpose, &bytes)| together.add(purpose, bytes));
-        }
-        if self.devices.iter().any(|device| device.unified) {
-            columns.push(("host".into(), Pool { budget_bytes: None, ..self.host.clone() }));
-            columns.push(("one pool".into(), together));
-        } else {
-            columns.push(("RAM".into(), together));
-        }
-        columns.extend([("of it pinned".into(), self.pinned.clone()), ("disk".into(), self.disk.clone())]);
-        columns.retain(|(_, pool)| pool.planned_bytes > 0);
-        columns
-    }
-
-    pub fn table(&self) -> Table {
-        let columns = self.columns();
-        let headings = [""].into_iter().chain(columns.iter().map(|(name, _)| name.as_str()));
-        let mut table = Table::new(&format!("l{}", "r".repeat(columns.len())), headings);
-        let mut row = |label: &str, cell: &dyn Fn(&Pool) -> Option<String>| {
-            let cells = columns.iter().map(|(_, pool)| cell(pool).unwrap_or_else(|| "-".into()));
-            table.row([label.to_owned()].into_iter().chain(cells));
-        };
-        for purpose in columns.iter().flat_map(|(_, pool)| pool.parts.keys()).collect::<BTreeSet<_>>() {
-            row(purpose.label(), &|pool| pool.parts.get(purpose).copied().map(size));
-        }
-        row("planned", &|pool| Some(size(pool.planned_bytes)));
-        row("budget", &|pool| pool.budget_bytes.map(size));
-        row("spare", &|pool| {
-            let sign = if pool.planned_bytes > pool.budget_bytes? { "-" } else { "" };
-            Some(format!("{sign}{}", size(pool.budget_bytes?.abs_diff(pool.planned_bytes))))
-        });
-        table
     }
 }

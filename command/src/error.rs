@@ -1,4 +1,4 @@
-//! Why the compiler stopped, by the exit code that it gives.
+//! Why a command stopped, by the exit code that it gives.
 
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
@@ -14,10 +14,10 @@ pub enum Error {
     /// A file is missing, damaged or of a kind that is not supported, or cannot be written.
     #[error("{}: {cause}", path.display())]
     File { path: PathBuf, cause: String },
-    /// The model does not fit the target, or the target or this machine lacks something.
+    /// The model does not fit, or this is not the machine that the plan was made for.
     #[error("{0}")]
     Unfit(String),
-    /// The compiler itself went wrong.
+    /// A GPU, a kernel or the program itself went wrong.
     #[error("{0}")]
     Fault(String),
 }

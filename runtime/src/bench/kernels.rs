@@ -5,6 +5,7 @@ use crate::executor::Run;
 use serde::Serialize;
 use std::collections::BTreeMap;
 use std::fmt;
+use strata_command::Table;
 use strata_plan::{Action, Device, Plan};
 
 /// All in microseconds.
@@ -19,7 +20,7 @@ pub struct StepTimes {
 }
 
 #[derive(Serialize)]
-pub struct Table {
+pub struct Profile {
     depth: u32,
     program: String,
     tokens: u32,
@@ -71,7 +72,7 @@ fn peak_teraflops(device: &Device) -> f64 {
     each * f64::from(device.multiprocessors)
 }
 
-impl Table {
+impl Profile {
     pub fn new(plan: &Plan, depth: u32, run: Run, times: &StepTimes) -> Self {
         let (program, control) = (&plan.programs[run.program], run.control);
         let samples = program.steps.iter().enumerate().map(|(index, step)| {
@@ -95,7 +96,7 @@ impl Table {
         let device = plan.target.devices.first();
         Self {
             depth,
-            program: format!("{:?}", program.kind).to_lowercase(),
+            program: program.kind.name().into(),
             tokens: control.tokens,
             run_us: rounded(times.whole, 1),
             graph_us: times.graph.map(|time| rounded(time, 1)),
@@ -159,19 +160,17 @@ fn rows(samples: &[Sample], by_variant: bool, device: Option<&Device>) -> Vec<Ro
     rows
 }
 
-impl fmt::Display for Table {
+impl fmt::Display for Profile {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         let Self { depth, program, tokens, run_us, steps_us, .. } = self;
-        write!(out, "depth {depth}, {program} of {tokens}: {run_us} us a run, {steps_us} us step by step")?;
+        write!(out, "\ndepth {depth}, {program} of {tokens}: {run_us} us a run, {steps_us} us step by step")?;
         if let Some((graph, marginal)) = self.graph_us.zip(self.marginal_us) {
             write!(out, ", {graph} us as one graph, {marginal} us by marginal costs")?;
         }
-        write!(out, "\n{:<28}{:>6}", "kernel", "calls")?;
-        for heading in ["us each", "us total", "marginal", "in graph", "GB/s", "TFLOP/s", "% ceiling"] {
-            write!(out, "{heading:>11}")?;
-        }
+        let heading =
+            ["kernel", "calls", "us each", "us total", "marginal", "in graph", "GB/s", "TFLOP/s", "% ceiling"];
+        let mut table = Table::new("lrrrrrrrr", heading);
         for row in &self.kernels {
-            write!(out, "\n{:<28}{:>6}", row.name, row.calls)?;
             let times = [
                 (Some(row.us_each), 2),
                 (Some(row.us_total), 1),
@@ -179,14 +178,13 @@ impl fmt::Display for Table {
                 (row.marginal_us_total, 1),
             ];
             let rates = [(row.gb_per_s, 0), (row.tflop_per_s, 1), (row.ceiling_share.map(|share| 100.0 * share), 0)];
-            for (figure, decimals) in times.into_iter().chain(rates) {
-                match figure {
-                    Some(figure) => write!(out, "{figure:>11.decimals$}")?,
-                    None => write!(out, "{:>11}", "-")?,
-                }
-            }
+            let cell =
+                |(figure, decimals): (Option<f64>, usize)| figure.map_or("-".into(), |x| format!("{x:.decimals$}"));
+            table.row(
+                [row.name.clone(), row.calls.to_string()].into_iter().chain(times.into_iter().chain(rates).map(cell)),
+            );
         }
-        writeln!(out)
+        write!(out, "\n{table}")
     }
 }
 

@@ -1,15 +1,20 @@
 //! Answers in a terminal. The answer goes to standard output, and reasoning and figures to standard error.
 
-use crate::{Chat, Engine, Error, Event, Finish, Listener, Message, Outcome, Progress, Role};
+use crate::{Error, Result};
 use std::io::{BufRead, IsTerminal, Write, stderr, stdin, stdout};
+use strata_command::console;
+use strata_generate::{
+    Chat, Engine, Error as Refusal, Event, Finish, Listener, Message, Outcome, Progress, Request, Role,
+};
 
 /// Answers one prompt. A model without a chat template continues it instead.
-pub fn answer(engine: &mut Engine, prompt: &str) -> Result<(), Error> {
-    reply(engine, &[Message::new(Role::User, prompt)]).map(drop)
+pub fn answer(engine: &mut Engine, prompt: &str) -> Result<()> {
+    let request = request(engine, &[Message::new(Role::User, prompt)])?;
+    reply(engine, request).map(drop)
 }
 
 /// Answers each line of standard input, as one conversation, until the input ends.
-pub fn chat(engine: &mut Engine) -> Result<(), Error> {
+pub fn chat(engine: &mut Engine) -> Result<()> {
     let interactive = stdin().is_terminal();
     if interactive {
         note("Type a message. /new starts another conversation, and /exit leaves.\n");
@@ -30,24 +35,24 @@ pub fn chat(engine: &mut Engine) -> Result<(), Error> {
             "/new" => messages.clear(),
             text => {
                 messages.push(Message::new(Role::User, text));
-                match reply(engine, &messages) {
-                    Ok(Some(answer)) => messages.push(answer),
-                    Ok(None) => return Ok(()),
-                    Err(Error::Overflow { tokens, context }) if interactive => {
+                match request(engine, &messages) {
+                    Err(Refusal::Overflow { tokens, context }) if interactive => {
                         messages.pop();
                         note(&format!(
                             "That makes {tokens} tokens, and the context holds {context}. /new starts afresh.\n"
                         ));
                     }
-                    Err(error) => return Err(error),
+                    request => {
+                        let Some(answer) = reply(engine, request?)? else { return Ok(()) };
+                        messages.push(answer);
+                    }
                 }
             }
         }
     }
 }
 
-/// `None` if standard output has been closed.
-fn reply(engine: &mut Engine, messages: &[Message]) -> Result<Option<Message>, Error> {
+fn request(engine: &Engine, messages: &[Message]) -> Result<Request, Refusal> {
     let dialect = engine.dialect();
     let request = if dialect.has_template() {
         dialect.chat(Chat { messages: messages.into(), ..Chat::default() })?
@@ -55,11 +60,16 @@ fn reply(engine: &mut Engine, messages: &[Message]) -> Result<Option<Message>, E
         let text: String = messages.iter().map(|message| message.content.as_str()).collect();
         dialect.completion(dialect.tokenizer().encode(&text))?
     };
-    let mut printer = Printer { message: Message::new(Role::Assistant, ""), open: true };
+    request.check(engine.context()).map(|()| request)
+}
+
+/// `None` if the reader of standard output has gone.
+fn reply(engine: &mut Engine, request: Request) -> Result<Option<Message>> {
+    let mut printer = Printer { message: Message::new(Role::Assistant, ""), has_reader: Ok(true) };
     let outcome = engine.run(request, &mut printer)?;
     printer.print("\n");
     note(&dim(&summary(&outcome)));
-    Ok(printer.open.then_some(printer.message))
+    Ok(printer.has_reader?.then_some(printer.message))
 }
 
 fn summary(outcome: &Outcome) -> String {
@@ -81,14 +91,14 @@ fn dim(text: &str) -> String {
     if stderr().is_terminal() { format!("\x1b[2m{text}\x1b[0m") } else { text.into() }
 }
 
-/// Control characters from a model must not drive the terminal.
 fn printable(text: &str) -> String {
-    text.replace(|letter: char| letter.is_control() && !matches!(letter, '\n' | '\t'), "")
+    console::printable(&text.replace('\r', ""))
 }
 
 struct Printer {
     message: Message,
-    open: bool,
+    /// What came of the last write.
+    has_reader: Result<bool>,
 }
 
 impl Printer {
@@ -96,9 +106,9 @@ impl Printer {
         if self.message.content.is_empty() && !self.message.reasoning.is_empty() {
             note("\n\n");
         }
-        let mut out = stdout();
-        let text = if out.is_terminal() { printable(text) } else { text.into() };
-        self.open &= out.write_all(text.as_bytes()).and_then(|()| out.flush()).is_ok();
+        if matches!(self.has_reader, Ok(true)) {
+            self.has_reader = console::write(&if stdout().is_terminal() { printable(text) } else { text.into() });
+        }
     }
 }
 
@@ -118,6 +128,6 @@ impl Listener for Printer {
     }
 
     fn proceed(&mut self, _: Progress) -> bool {
-        self.open
+        matches!(self.has_reader, Ok(true))
     }
 }

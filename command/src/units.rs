@@ -60,6 +60,11 @@ pub fn size(bytes: u64) -> String {
     }
 }
 
+/// `35.04 GiB (37623889920 bytes)`, since two sizes in one message may round alike.
+pub fn size_and_bytes(bytes: u64) -> String {
+    if bytes < MIB { format!("{bytes} bytes") } else { format!("{} ({bytes} bytes)", size(bytes)) }
+}
+
 /// What [`parse_size`] reads back as the same number.
 pub fn exact_size(bytes: u64) -> String {
     let unit = [(GIB, "GiB"), (MIB, "MiB")].into_iter().find(|(unit, _)| bytes.is_multiple_of(*unit));
@@ -68,7 +73,10 @@ pub fn exact_size(bytes: u64) -> String {
 
 /// `262,144`.
 pub fn grouped(number: impl Into<u64>) -> String {
-    indicatif::HumanCount(number.into()).to_string()
+    match number.into() {
+        small @ ..1000 => small.to_string(),
+        large => format!("{},{:03}", grouped(large / 1000), large % 1000),
+    }
 }
 
 #[cfg(test)]
@@ -95,6 +103,7 @@ mod tests {
         for text in ["262144", "262,144", "262_144", "262 144", "256k", "256 K", "0.25M"] {
             assert_eq!(parse_tokens(text), Ok(262_144), "{text}");
         }
+        assert_eq!([0u32, 999, 1000, 1_002_030].map(grouped), ["0", "999", "1,000", "1,002,030"]);
         for text in ["0", "-5", "128.000", "1,5k", "0.3k", "4294967296", "many"] {
             assert!(parse_tokens(text).is_err(), "{text}");
         }
