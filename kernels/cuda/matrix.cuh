@@ -1,10 +1,10 @@
 // Repacked weights to f16 pairs, for every type. docs/weight-layouts.md has the bits.
 //
-// A warp takes a tile 128 columns at a time. Lane 4 g + t holds rows 2 g and 2 g + 1 of the t-th group of 32 columns,
+// A warp takes a tile 128 columns at a time. Operand lane 4 g + t holds rows 2 g and 2 g + 1 of the t-th group of 32 columns,
 // so that it applies each scale by itself. A tensor core does not mind the order of the columns, as long as the
 // activations follow it, and so the decoded pairs are its fragments as they stand.
 #pragma once
-#include "math.cuh"
+#include "tensor_cores.cuh"
 
 // The compiler defines a type M for each matrix, with FORMAT, ROWS, COLUMNS, the sizes of Layout and the offsets of
 // Planes (layout.rs), FACTOR_AT (0 if not scaled), and CODEBOOK_BYTES, CODEBOOK_AT (in shared memory) and codebook().
@@ -97,7 +97,7 @@ template <class M> struct Slot {
 
     u32 codes[larger(M::CODE_LINES, 1)][4], extra[2], sub[1], block_extra[2], scale[larger(M::SCALE / 2, 1)];
 
-    template <class Tile> DEVICE void load(const Tile& tile, u32 group, u32 pair = lane() / 4) {
+    template <class Tile> DEVICE void load(const Tile& tile, u32 group, u32 pair = operand_lane() / 4) {
         const u32 block = group / (M::BLOCK_VALUES / 32);
         const auto at = [&](u32 plane, u32 line, u32 element) { return plane + (16 * line + 2 * pair) * element; };
         load_lines(tile, group, 0, M::CODE_LINES, pair);
@@ -108,7 +108,7 @@ template <class M> struct Slot {
         if constexpr (M::SCALE > 0) tile.load(scale, at(M::SCALE_AT, block, M::SCALE));
     }
 
-    template <class Tile> DEVICE void load_lines(const Tile& tile, u32 group, u32 first, u32 count, u32 pair = lane() / 4) {
+    template <class Tile> DEVICE void load_lines(const Tile& tile, u32 group, u32 first, u32 count, u32 pair = operand_lane() / 4) {
         const u32 start = group * M::CODE_LINES * 128 + 16 * Tile::place_in_line(pair, group);
         UNROLL for (u32 line = first; line < first + count; ++line) tile.load(codes[line], start, 128 * line);
     }

@@ -157,34 +157,31 @@ DEVICE u32 pair_multiply_add(u32 a, u32 b, u32 c) {
     return result;
 }
 
+#if MMA_DEPTH
 // C[16][8] += A[16][16] B[16][8], over the whole warp, from pairs into f32. With g = lane / 4 and t = lane % 4:
 //   a[0], a[1]: rows g and g + 8 at depths 2t, 2t + 1     a[2], a[3]: the same at depths 2t + 8, 2t + 9
 //   b0, b1: column g at those two pairs of depths         c: (g, 2t), (g, 2t + 1), (g + 8, 2t), (g + 8, 2t + 1)
-DEVICE void multiply_accumulate(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+DEVICE void multiply_fragments(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
 #if MMA_DEPTH == 16
     asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
         : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
-#elif MMA_DEPTH == 8
+#else
     UNROLL for (int half = 0; half < 2; ++half)
         asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};"
             : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
             : "r"(a[2 * half]), "r"(a[2 * half + 1]), "r"(half ? b1 : b0));
-#else
-    // Volta's tensor cores want another fragment layout, so the operands travel by shuffles to ordinary arithmetic.
-    const u32 lane = threadIdx.x % 32;
-    NO_UNROLL for (u32 t = 0; t < 4; ++t) {
-        UNROLL for (int half = 0; half < 2; ++half) {
-            const u32 rows[2] = {shuffle(a[2 * half], lane / 4 * 4 + t), shuffle(a[2 * half + 1], lane / 4 * 4 + t)};
-            UNROLL for (u32 j = 0; j < 2; ++j) {
-                const u32 column = shuffle(half ? b1 : b0, (lane % 4 * 2 + j) * 4 + t);
-                UNROLL for (int i = 0; i < 2; ++i)
-                    c[2 * i + j] += low_of(rows[i]) * low_of(column) + high_of(rows[i]) * high_of(column);
-            }
-        }
-    }
 #endif
 }
+#else
+// Four times C[8][8] += A[8][4] B[4][8], each in the eight lanes that agree in lane / 4 % 4. With h = lane / 16 * 4:
+//   a0, a1: row h + lane % 4       b0, b1: that column       c[i]: (h + (i & 2) + lane % 2, (i & 5) + (lane & 2))
+DEVICE void multiply_quarters(float (&c)[8], u32 a0, u32 a1, u32 b0, u32 b1) {
+    asm("mma.sync.aligned.m8n8k4.row.col.f32.f16.f16.f32 {%0,%1,%2,%3,%4,%5,%6,%7}, {%8,%9}, {%10,%11}, {%0,%1,%2,%3,%4,%5,%6,%7};"
+        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3]), "+f"(c[4]), "+f"(c[5]), "+f"(c[6]), "+f"(c[7])
+        : "r"(a0), "r"(a1), "r"(b0), "r"(b1));
+}
+#endif
 
 // Loads of weights; `words` is aligned to its own size. They are not marked as constant data, because the assembler
 // would then move them behind wait_for_earlier_kernels. Where a kernel reads each weight once (WEIGHTS_PASS_ONCE), they

@@ -52,7 +52,7 @@ u32 warp_max(u32 value, Site site) { return reduce(value, site, [](u32 a, u32 b)
 u32 warp_sum(u32 value, Site site) { return reduce(value, site, [](u32 a, u32 b) { return a + b; }); }
 u32 ballot(bool condition, Site site) { return warp_sum((u32)condition << running.thread % LANES, site); }
 
-static void multiply_fragments() {
+static void complete_fragments() {
     Floats8 a[16][2], b[16];
     for (u32 i = 0; i < 16; ++i) {
         widen_eight(product.a[i], a[i][0]);
@@ -68,14 +68,45 @@ static void multiply_fragments() {
     }
 }
 
-void multiply_accumulate(float* c, const u32* a, u32 b0, u32 b1, Site site) {
+void multiply_fragments(float* c, const u32* a, u32 b0, u32 b1, Site site) {
     const u32 lane = running.thread % LANES, group = lane / 4, depth = lane % 4 * 2;
 #pragma GCC unroll 4
     for (u32 i = 0; i < 4; ++i) memcpy(&product.a[group + i % 2 * 8][depth + i / 2 * 8], a + i, 4);
     product.b[depth][group] = b0, product.b[depth + 1][group] = b0 >> 16;
     product.b[depth + 8][group] = b1, product.b[depth + 9][group] = b1 >> 16;
     product.c[lane] = c;
-    collective(site, multiply_fragments);
+    collective(site, complete_fragments);
+}
+
+static struct {
+    u16 a[4][4][8], b[4][4][8];  // [quarter][depth][row or column]
+} quarters;
+
+static void complete_quarters() {
+    for (u32 quarter = 0; quarter < 4; ++quarter) {
+        Floats8 a[4], b[4];
+        for (u32 depth = 0; depth < 4; ++depth) {
+            widen_eight(quarters.a[quarter][depth], a[depth]);
+            widen_eight(quarters.b[quarter][depth], b[depth]);
+        }
+        for (u32 row = 0; row < 8; ++row) {
+            const Floats8 sum = a[0][row] * b[0] + a[1][row] * b[1] + a[2][row] * b[2] + a[3][row] * b[3];
+#pragma GCC unroll 8
+            for (u32 column = 0; column < 8; ++column)
+                product.c[row / 4 * 16 + 4 * quarter + (column & 2) + row % 2][(column & 5) + (row & 2)] += sum[column];
+        }
+    }
+}
+
+void multiply_quarters(float* c, u32 a0, u32 a1, u32 b0, u32 b1, Site site) {
+    const u32 lane = running.thread % LANES, quarter = lane / 4 % 4, own = lane / 16 * 4 + lane % 4;
+#pragma GCC unroll 4
+    for (u32 depth = 0; depth < 4; ++depth) {
+        quarters.a[quarter][depth][own] = (depth < 2 ? a0 : a1) >> depth % 2 * 16;
+        quarters.b[quarter][depth][own] = (depth < 2 ? b0 : b1) >> depth % 2 * 16;
+    }
+    product.c[lane] = c;
+    collective(site, complete_quarters);
 }
 
 constexpr u32 MAX_COPIES = 251;

@@ -79,9 +79,15 @@ using emulator::pair_add;
 using emulator::pair_multiply;
 using emulator::pair_multiply_add;
 
-DEVICE void multiply_accumulate(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1, EMULATOR_CALLER) {
-    emulator::multiply_accumulate(c, a, b0, b1, site);
+#if MMA_DEPTH
+DEVICE void multiply_fragments(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1, EMULATOR_CALLER) {
+    emulator::multiply_fragments(c, a, b0, b1, site);
 }
+#else
+DEVICE void multiply_quarters(float (&c)[8], u32 a0, u32 a1, u32 b0, u32 b1, EMULATOR_CALLER) {
+    emulator::multiply_quarters(c, a0, a1, b0, b1, site);
+}
+#endif
 
 template <int COUNT> DEVICE void load_weight_words(u32 (&words)[COUNT], const void* address) {
     static_assert(COUNT == 1 || COUNT == 2 || COUNT == 4);

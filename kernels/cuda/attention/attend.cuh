@@ -4,6 +4,7 @@
 // leaves partial results for merge. With a POOL, SELECTED is the list that page leaves.
 #include "attention/cache.cuh"
 #include "attention/span.cuh"
+#include "tensor_cores.cuh"
 
 static_assert(WARPS == 4);
 constexpr u32 SHARING = HEADS / KV_HEADS, BANDS = divide_up(SHARING, 16), PIECES = HEAD_WIDTH / 32, SLICES = divide_up(HEAD_WIDTH, 256);

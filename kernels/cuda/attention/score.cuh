@@ -1,6 +1,6 @@
 // Scores every complete block for the tokens from scalar 0 on. A warp holds the queries of 8 tokens and walks over
 // tiles of 16 block keys; TOKEN_WARPS warps with different tokens walk together, and share the keys in the L1 cache.
-#include "math.cuh"
+#include "tensor_cores.cuh"
 
 constexpr u32 PIECES = INDEX_WIDTH / 32, KEY_WARPS = WARPS / TOKEN_WARPS;
 

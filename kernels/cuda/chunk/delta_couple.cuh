@@ -1,6 +1,7 @@
 // Works out how the tokens of one span act on one another in one value head, a warp for each.
 #include "chunk/delta_span.cuh"
 #include "delta_gates.cuh"
+#include "tensor_cores.cuh"
 
 // Nothing survives such a decay in f32, and the bound keeps differences of running sums exact enough.
 constexpr float STEEPEST = -30;

@@ -2,6 +2,7 @@
 // in f32 from start to end; lane 4 g + t has components 2 g and 2 g + 1.
 #include "chunk/delta_span.cuh"
 #include "delta_journal.cuh"
+#include "tensor_cores.cuh"
 
 constexpr u32 COLUMNS = 16 * WARPS, VALUE_ROW = COLUMNS + 8, STATE_TILES = HEAD_WIDTH / 8;
 

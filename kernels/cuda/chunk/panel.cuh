@@ -5,7 +5,7 @@
 
 constexpr u32 BUNDLES = TOKENS / 8;
 // [tile][bundle of 8 tokens][fragment].
-using Sums = float[2][BUNDLES][4];
+using Sums = Floats[2][BUNDLES];
 
 // Copies the activations. A row's sixteen pieces are reordered so that neither copying nor reading meets a bank twice.
 template <u32 COLUMNS> class Activations {
@@ -23,10 +23,10 @@ template <u32 COLUMNS> class Activations {
         wait_for_copies<STAGES - 2>();
         sync_block();
         start(step + STAGES - 1);
-        return stage(step) + lane() / 4 * 16 + lane() % 4;
+        return stage(step) + operand_lane() / 4 * 16 + operand_lane() % 4;
     }
 
-    static DEVICE Pairs fragment(const Pairs* taken, u32 bundle, u32 piece) { return taken[128 * bundle + 4 * (piece ^ lane() / 4 % 2)]; }
+    static DEVICE Pairs fragment(const Pairs* taken, u32 bundle, u32 piece) { return taken[128 * bundle + 4 * (piece ^ operand_lane() / 4 % 2)]; }
 
     const u32 count;
 
@@ -75,11 +75,12 @@ template <class M> class TileStream {
     const StoredTile tile;
     Slot<M> current, next;
 
-    static DEVICE u32 group_at(u32 step) { return smaller(4 * step + lane() % 4, GROUPS_OF<M> - 1); }
+    static DEVICE u32 group_at(u32 step) { return smaller(4 * step + operand_lane() % 4, GROUPS_OF<M> - 1); }
 };
 
 template <u32 USED_BUNDLES, class First, class Second>
 DEVICE void multiply_bundles(Sums& sums, Activations<First::COLUMNS>& activations, TileStream<First>& first, TileStream<Second>& second) {
+    Accumulator<> products[2][BUNDLES];
     NO_UNROLL for (u32 step = 0; step < STEPS_OF<First>; ++step) {
         const Pairs* taken = activations.take(step);
         UNROLL for (u32 piece = 0; piece < (USED_BUNDLES ? 4 : 0); ++piece) {
@@ -88,16 +89,16 @@ DEVICE void multiply_bundles(Sums& sums, Activations<First::COLUMNS>& activation
             second.fragments(a[1], step, piece);
             UNROLL for (u32 bundle = 0; bundle < USED_BUNDLES; ++bundle) {
                 const Pairs b = activations.fragment(taken, bundle, piece);
-                UNROLL for (u32 i = 0; i < 4; ++i) multiply_accumulate(sums[i % 2][bundle], a[i % 2][i / 2], b[i / 2 * 2], b[i / 2 * 2 + 1]);
+                UNROLL for (u32 i = 0; i < 4; ++i) products[i % 2][bundle].add(a[i % 2][i / 2], b[i / 2 * 2], b[i / 2 * 2 + 1]);
             }
         }
     }
+    UNROLL for (u32 i = 0; i < 2 * BUNDLES; ++i) sums[i % 2][i / 2] = i / 2 < USED_BUNDLES ? products[i % 2][i / 2].sums() : Floats{};
 }
 
 // The whole block calls this, the warps without tiles (`idle`) too, since they share the copying.
 template <class First, class Second>
 DEVICE void multiply_panel(Sums& sums, Activations<First::COLUMNS>& activations, TileStream<First> first, TileStream<Second> second, bool idle) {
-    UNROLL for (u32 i = 0; i < 8 * BUNDLES; ++i) sums[i / 4 / BUNDLES][i / 4 % BUNDLES][i % 4] = 0;
     if (idle) multiply_bundles<0>(sums, activations, first, second);
     else if (RAGGED && activations.count <= TOKENS / 2) multiply_bundles<BUNDLES / 2>(sums, activations, first, second);
     else multiply_bundles<BUNDLES>(sums, activations, first, second);

@@ -14,7 +14,7 @@ template <class M, u32 STEPS, u32 TOKENS> class Strip {
   public:
     // `activations(token, column)` gives eight f16.
     template <class Source> DEVICE Strip(Columns<M> columns, Source activations) : columns(columns) {
-        const u32 g = lane() / 4, t = lane() % 4;
+        const u32 g = operand_lane() / 4, t = operand_lane() % 4;
         UNROLL for (u32 batch = 0; batch < BATCHES; ++batch) {
             const u32 step = batch * SHARING + (RAW ? g % 4 : g / TOKENS), group = columns.first_group + 4 * step + t;
             UNROLL for (u32 piece = 0; piece < 4; ++piece) b[batch][piece] = {};
@@ -42,21 +42,23 @@ template <class M, u32 STEPS, u32 TOKENS> class Strip {
 
     DEVICE void add_step(float (&totals)[4], const Slot<M>& slot, u32 step) const {
         const u32 t = lane() % 4, share = step % SHARING;
-        float c[2][4] = {};
+        Accumulator<RAW ? 1 : 2> product;
         UNROLL for (u32 piece = 0; piece < 4; ++piece) {
             u32 a[2][4];
             if constexpr (RAW) slot.raw_fragments(a, piece);
             else slot.fragments(a, columns.group_at(step), piece);
             const Pairs& own = b[step / SHARING][piece];
-            UNROLL for (u32 i = 0; i < 2; ++i) multiply_accumulate(c[RAW ? 0 : i], a[i], own[2 * i], own[2 * i + 1]);
+            UNROLL for (u32 i = 0; i < 2; ++i) product.add(a[i], own[2 * i], own[2 * i + 1], i);
         }
+        const Floats c = product.sums();
+        const u32 raw_scales = RAW ? swap_with_operand_lane(slot.scale[0]) : 0;
         if constexpr (TOKENS > 1) {
-            if (2 * t / TOKENS == share) UNROLL for (u32 i = 0; i < 4; ++i) totals[i] += c[0][i] + c[1][i];
+            if (2 * t / TOKENS == share) UNROLL for (u32 i = 0; i < 4; ++i) totals[i] += c[i];
         } else if ((RAW ? t % 2 : t) == share / 2) {
             UNROLL for (u32 row = 0; row < 2; ++row) {
                 const u32 i = 2 * row + step % 2;
-                if constexpr (RAW) totals[2 * row] += (c[0][i] * 0x1p24f - input_sums[step / SHARING][step % 2]) * (row ? high_of(slot.scale[0]) : low_of(slot.scale[0]));
-                else totals[2 * row] += c[0][i] + c[1][i];
+                if constexpr (RAW) totals[2 * row] += (c[i] * 0x1p24f - input_sums[step / SHARING][step % 2]) * (row ? high_of(raw_scales) : low_of(raw_scales));
+                else totals[2 * row] += c[i];
             }
         }
     }
@@ -75,13 +77,14 @@ template <class M, u32 STEPS, u32 TOKENS> class Strip {
     // Sums the activations for the codes' offset of 1, and undoes the factor 4^n that quad n's place in its byte gives it.
     DEVICE void suit_raw_codes(u32 batch) {
         constexpr u32 ONE = 0x3c003c00;
-        float c[2][4] = {};
+        Accumulator<2> product;
         UNROLL for (u32 quad = 0; quad < 8; ++quad) {
             u32* pairs = &b[batch][quad / 2][quad % 2 * 2];
-            multiply_accumulate(c[quad % 2], {ONE, ONE, ONE, ONE}, pairs[0], pairs[1]);
+            product.add({ONE, ONE, ONE, ONE}, pairs[0], pairs[1], quad);
             if (quad % 4) UNROLL for (u32 i = 0; i < 2; ++i) pairs[i] = pair_multiply(pairs[i], ONE - quad % 4 * 0x08000800);
         }
-        UNROLL for (u32 i = 0; i < 2; ++i) input_sums[batch][i] = c[0][i] + c[1][i];
+        const Floats sums = product.sums();
+        UNROLL for (u32 i = 0; i < 2; ++i) input_sums[batch][i] = sums[i];
     }
 };
 

@@ -8,7 +8,7 @@ template <class M> struct Columns {
     u32 first_group, end_group = GROUPS_OF<M>;
 
     // Past the end, any weights will do: the activations there are zero.
-    DEVICE u32 group_at(u32 step) const { return smaller(first_group + 4 * step + lane() % 4, GROUPS_OF<M> - 1); }
+    DEVICE u32 group_at(u32 step) const { return smaller(first_group + 4 * step + operand_lane() % 4, GROUPS_OF<M> - 1); }
 };
 
 // One tile of any size, straight into registers.

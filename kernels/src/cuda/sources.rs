@@ -56,6 +56,7 @@ pub const HEADERS: &[(&str, &str)] = embed![
     "selection.cuh",
     "shortlist.cuh",
     "shortlist_segments.cuh",
+    "tensor_cores.cuh",
     "window/delta_net.cuh",
     "window/delta_state.cuh",
     "window/experts_down.cuh",

@@ -72,7 +72,8 @@ impl Tuning {
         let own_steps = steps.div_ceil(most);
         let weight_registers = 32 / held.max(1);
         let activations = 16 * (own_steps * tokens).div_ceil(8);
-        let registers = (held * widest.max(weight_registers)).max(widest).max(32) + activations + 16;
+        let sums = if self.sums_by_quarters() { 32 } else { 16 };
+        let registers = (held * widest.max(weight_registers)).max(widest).max(32) + activations + sums;
         Split { warps: steps.div_ceil(own_steps), registers: registers.next_multiple_of(8), weight_registers }
     }
 
@@ -116,7 +117,8 @@ impl Tuning {
 
     /// For a matrix of few rows and many columns: all rows in one block where they fit, so that the input is read once.
     pub fn flat_panel(&self, shapes: &[Shape], warps_wanted: u32) -> Panel {
-        self.panel(shapes, warps_wanted.div_ceil(warps_wanted.div_ceil(12)).max(4), SMALL_PANEL_TOKENS, 255)
+        let most = if self.sums_by_quarters() { 8 } else { 12 };
+        self.panel(shapes, warps_wanted.div_ceil(warps_wanted.div_ceil(most)).max(4), SMALL_PANEL_TOKENS, 255)
     }
 
     /// Into how many blocks a window's hyper-connection cuts one stream, at a warp for each of its `steps`.
@@ -124,7 +126,13 @@ impl Tuning {
         steps.div_ceil(10)
     }
 
+    /// Volta's sums take four times the registers; see `tensor_cores.cuh`.
+    fn sums_by_quarters(&self) -> bool {
+        self.mma_depth == 0
+    }
+
     fn panel(&self, shapes: &[Shape], warps: u32, tokens: u32, registers: u32) -> Panel {
+        let (tokens, registers) = if self.sums_by_quarters() { (32, 255) } else { (tokens, registers) };
         let blocks = (REGISTER_FILE / (32 * warps * registers)).max(1);
         let tables = shapes.iter().map(|shape| staged_codebook_bytes(shape.format)).sum::<u32>() + 2048;
         let stages = ((self.shared_bytes / blocks).saturating_sub(tables) / (256 * tokens)).clamp(2, 3);
