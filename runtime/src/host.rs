@@ -21,7 +21,13 @@ pub struct Processor {
 impl Processor {
     pub fn new(options: CpuOptions, precision: Precision, workspace_bytes: u64) -> Result<Self> {
         let cpu = Cpu::new(options.threads, options.instructions, precision, workspace_bytes);
-        Ok(Self { cpu: cpu.map_err(|error| Error::Unfit(error.to_string()))?, addresses: Vec::new() })
+        let mut cpu = cpu.map_err(|error| Error::Unfit(error.to_string()))?;
+        // The first share is left to the caller, unpinned: the server's and the loader's threads would inherit it.
+        if let Some(shares) = strata_system::cpu_shares(options.threads) {
+            // A refusal costs only speed.
+            cpu.on_each_worker(|worker| _ = strata_system::pin_thread(&shares[worker]));
+        }
+        Ok(Self { cpu, addresses: Vec::new() })
     }
 
     pub fn for_host_steps(plan: &Plan, options: CpuOptions) -> Result<Self> {
@@ -34,13 +40,6 @@ impl Processor {
             })
         });
         Self::new(options, plan.target.precision, workspaces.max().unwrap_or(0))
-    }
-
-    /// Gives each worker a physical core, as far as they go. The caller stays free, since its threads would inherit that.
-    pub fn pin_workers(&mut self) {
-        let cores = strata_system::physical_cores();
-        // A refusal costs only speed.
-        self.cpu.on_each_worker(|worker| _ = cores.get(worker).map(|&core| strata_system::pin_thread(core)));
     }
 
     /// As [`Cpu::run_experts`], where `experts` is a weight on the host.
@@ -103,5 +102,30 @@ impl Processor {
             };
             Error::Fault(buffer.map_or(fault.to_string(), |buffer| format!("buffer `{}`: {fault}", buffer.name)))
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use std::sync::Mutex;
+
+    #[test]
+    fn workers_are_pinned_apart_unless_they_outnumber_the_cpus() {
+        let own_cpus = || strata_system::cpu_shares(1).unwrap().remove(0);
+        let cpus_of_workers = |threads| {
+            let options = CpuOptions { threads, instructions: InstructionSet::Portable };
+            let (mut processor, found) = (Processor::new(options, Precision::Fast, 0).unwrap(), Mutex::new(Vec::new()));
+            processor.cpu.on_each_worker(|_| found.lock().unwrap().push(own_cpus()));
+            found.into_inner().unwrap()
+        };
+        let all = own_cpus();
+        let (mut found, mut shares) = (cpus_of_workers(all.len()), strata_system::cpu_shares(all.len()).unwrap());
+        shares.remove(0);
+        shares.sort();
+        found.sort();
+        assert_eq!(found, shares);
+        assert_eq!(cpus_of_workers(all.len() + 1), vec![all.clone(); all.len()]);
+        assert_eq!(own_cpus(), all);
     }
 }

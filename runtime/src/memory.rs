@@ -218,8 +218,7 @@ impl Memory {
 
 /// Makes the OS provide every page, on all cores.
 fn touch(pages: &mut [u8]) {
-    let share =
-        pages.len().div_ceil(strata_system::physical_cores().len()).next_multiple_of(LARGE_PINNED_BYTES as usize);
+    let share = pages.len().div_ceil(strata_system::physical_cores()).next_multiple_of(LARGE_PINNED_BYTES as usize);
     std::thread::scope(|scope| {
         for part in pages.chunks_mut(share) {
             scope.spawn(|| part.iter_mut().step_by(PAGE_BYTES).for_each(|byte| *byte = std::hint::black_box(0)));

@@ -41,7 +41,7 @@ impl Laps {
 impl Start<'_> {
     pub fn cpu(&self) -> CpuOptions {
         CpuOptions {
-            threads: self.options.threads.map_or_else(|| strata_system::physical_cores().len(), usize::from),
+            threads: self.options.threads.map_or_else(strata_system::physical_cores, usize::from),
             instructions: self.options.isa.unwrap_or_else(InstructionSet::best),
         }
     }

@@ -4,6 +4,7 @@
 
 #![deny(unsafe_code)]
 
+mod cores;
 #[allow(unsafe_code, reason = "maps files")]
 mod memory;
 #[allow(unsafe_code, reason = "calls the OS")]
@@ -12,6 +13,7 @@ mod memory;
 mod os;
 mod stop;
 
+pub use cores::{cpu_shares, physical_cores};
 pub use memory::{Advice, Mapping, Pages};
 pub use os::{OS, drop_file_cache, free_disk_bytes, pin_thread, ram, read_at, write_at};
 pub use stop::{clean_up_on_stop, handle_stop_requests};
@@ -24,18 +26,6 @@ use strata_plan::Cpu;
 pub struct Ram {
     pub total_bytes: u64,
     pub available_bytes: u64,
-}
-
-/// One logical CPU of each physical core that this process may run on, for [`pin_thread`].
-/// Never empty, and no longer than a cgroup's CPU quota allows.
-pub fn physical_cores() -> Vec<usize> {
-    let allowed = std::thread::available_parallelism().map_or(1, usize::from);
-    let mut cores = os::physical_cores();
-    if cores.is_empty() {
-        cores.extend(0..allowed);
-    }
-    cores.truncate(allowed);
-    cores
 }
 
 /// The highest level that this CPU meets.
@@ -74,14 +64,11 @@ mod tests {
     use super::*;
 
     #[test]
-    fn this_machine_has_memory_disk_and_a_core_to_pin_to() {
+    fn this_machine_has_memory_and_disk() {
         let ram = ram().unwrap();
         assert!(0 < ram.available_bytes && ram.available_bytes <= ram.total_bytes, "{ram:?}");
         assert!(free_disk_bytes(&std::env::temp_dir()).unwrap() > 0);
         assert!(free_disk_bytes("/no/such/folder".as_ref()).is_err());
-        let core = physical_cores()[0];
-        std::thread::spawn(move || pin_thread(core)).join().unwrap().unwrap();
-        assert!(pin_thread(1 << 20).is_err());
     }
 
     #[test]

@@ -10,7 +10,7 @@ use strata_command::{Table, console};
 pub fn run(json: bool) -> Result<()> {
     let ram = strata_system::ram().map_err(|error| Error::Unfit(format!("cannot read the size of RAM: {error}")))?;
     let (os, cpu) = (spelling(Os::from(strata_system::OS)), spelling(Cpu::from(strata_system::cpu_level())));
-    let cores = strata_system::physical_cores().len();
+    let cores = strata_system::physical_cores();
     if json {
         return output::print_json(&serde_json::json!({
             "catalogue": CATALOGUE.cards,

@@ -152,7 +152,6 @@ impl Tiers {
         tiers.loans = plan.programs.iter().map(|program| chunk::loans(plan, program)).collect();
         let most_picks = plan.programs.iter().map(|program| program.capacity as usize).max().unwrap_or(0);
         tiers.picks.reserve(most_picks * strata_plan::MAX_USED_EXPERTS as usize);
-        machine.processor.pin_workers();
         tiers.measure_costs(machine)?;
         Ok(tiers)
     }

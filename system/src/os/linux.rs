@@ -3,9 +3,10 @@ mod linux_ram;
 #[path = "linux_stop.rs"]
 pub mod stop;
 
+use crate::cores::Core;
 use crate::{Advice, Ram};
 use memmap2::{Mmap, MmapMut};
-use std::collections::HashSet;
+use std::collections::HashMap;
 use std::ffi::CString;
 use std::fs::{self, File};
 use std::io;
@@ -54,33 +55,37 @@ pub fn drop_file_cache(file: &File, range: Range<u64>) {
     }
 }
 
-pub fn physical_cores() -> Vec<usize> {
+/// The cores that the calling thread may run on.
+pub(crate) fn cores() -> Vec<Core> {
     // SAFETY: all zeros is the empty set.
     let mut allowed: libc::cpu_set_t = unsafe { zeroed() };
     // SAFETY: the size is the set's own.
     if unsafe { libc::sched_getaffinity(0, size_of_val(&allowed), &mut allowed) } != 0 {
         return Vec::new();
     }
-    let mut seen = HashSet::new();
-    (0..libc::CPU_SETSIZE as usize)
-        // SAFETY: the index is below the set's size.
-        .filter(|&cpu| unsafe { libc::CPU_ISSET(cpu, &allowed) })
-        .filter(|cpu| {
-            fs::read_to_string(format!("/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list"))
-                .map_or(true, |siblings| seen.insert(siblings))
-        })
-        .collect()
+    let (mut cores, mut places) = (Vec::<Core>::new(), HashMap::new());
+    // SAFETY: the index is below the set's size.
+    for cpu in (0..libc::CPU_SETSIZE as usize).filter(|&cpu| unsafe { libc::CPU_ISSET(cpu, &allowed) }) {
+        let read = |file: &str| fs::read_to_string(format!("/sys/devices/system/cpu/cpu{cpu}/{file}")).ok();
+        let siblings = read("topology/thread_siblings_list").unwrap_or_else(|| cpu.to_string());
+        let place = *places.entry(siblings).or_insert_with(|| {
+            // Some hybrid x86 CPUs state one capacity for all cores, but their clocks tell the kinds apart.
+            let number = |file| read(file).and_then(|text| text.trim().parse().ok()).unwrap_or(1u32);
+            let rank = number("cpu_capacity").saturating_mul(number("cpufreq/cpuinfo_max_freq").div_ceil(1000));
+            cores.push(Core { cpus: Vec::new(), rank });
+            cores.len() - 1
+        });
+        cores[place].cpus.push(cpu);
+    }
+    cores
 }
 
-/// Keeps the calling thread on one logical CPU.
-pub fn pin_thread(cpu: usize) -> io::Result<()> {
-    if cpu >= libc::CPU_SETSIZE as usize {
-        return Err(io::ErrorKind::InvalidInput.into());
-    }
-    // SAFETY: all zeros is the empty set, the index is below its size, and the size passed is the set's own.
+/// Keeps the calling thread, and the threads that it starts, on these logical CPUs.
+pub fn pin_thread(cpus: &[usize]) -> io::Result<()> {
+    // SAFETY: all zeros is the empty set, each index is below its size, and the size passed is the set's own.
     check(unsafe {
         let mut set: libc::cpu_set_t = zeroed();
-        libc::CPU_SET(cpu, &mut set);
+        cpus.iter().filter(|&&cpu| cpu < libc::CPU_SETSIZE as usize).for_each(|&cpu| libc::CPU_SET(cpu, &mut set));
         libc::sched_setaffinity(0, size_of_val(&set), &set)
     })
 }

@@ -1,8 +1,10 @@
 #[path = "windows_stop.rs"]
 pub mod stop;
 
+use crate::cores::Core;
 use crate::{Advice, Ram};
 use memmap2::{Mmap, MmapMut};
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io;
 use std::ops::Range;
@@ -12,10 +14,11 @@ use std::ptr::null_mut;
 use windows_sys::Win32::Storage::FileSystem::GetDiskFreeSpaceExW;
 use windows_sys::Win32::System::Memory::{PrefetchVirtualMemory, WIN32_MEMORY_RANGE_ENTRY};
 use windows_sys::Win32::System::SystemInformation::{
-    GetLogicalProcessorInformation, GlobalMemoryStatusEx, MEMORYSTATUSEX, RelationProcessorCore,
-    SYSTEM_LOGICAL_PROCESSOR_INFORMATION,
+    GROUP_AFFINITY, GetSystemCpuSetInformation, GlobalMemoryStatusEx, MEMORYSTATUSEX, SYSTEM_CPU_SET_INFORMATION,
 };
-use windows_sys::Win32::System::Threading::{GetCurrentProcess, GetCurrentThread, SetThreadAffinityMask};
+use windows_sys::Win32::System::Threading::{
+    GetCurrentProcess, GetCurrentThread, GetThreadGroupAffinity, SetThreadAffinityMask,
+};
 
 pub const OS: strata_plan::Os = strata_plan::Os::Windows;
 pub const CACHE_VARIABLE: &str = "LOCALAPPDATA";
@@ -64,26 +67,37 @@ fn repeat(total: usize, stalled: io::ErrorKind, mut step: impl FnMut(usize) -> i
 /// Does nothing: Windows has no such hint, and gives up standby pages by itself.
 pub fn drop_file_cache(_file: &File, _range: Range<u64>) {}
 
-/// The cores of this thread's processor group, which has at most 64 logical CPUs.
-pub fn physical_cores() -> Vec<usize> {
-    let mut records = vec![SYSTEM_LOGICAL_PROCESSOR_INFORMATION::default(); 1024];
-    let mut bytes = size_of_val(records.as_slice()) as u32;
-    // SAFETY: `bytes` is the room in `records`.
-    if unsafe { GetLogicalProcessorInformation(records.as_mut_ptr(), &mut bytes) } == 0 {
-        return Vec::new();
+/// The cores that the calling thread may run on, within its processor group of at most 64 logical CPUs.
+pub(crate) fn cores() -> Vec<Core> {
+    let (mut allowed, mut records) = (GROUP_AFFINITY::default(), vec![SYSTEM_CPU_SET_INFORMATION::default(); 4096]);
+    let (room, mut bytes) = (size_of_val(records.as_slice()) as u32, 0);
+    // SAFETY: the handles of the calling thread and process are always valid, and `room` is that in `records`.
+    let answered = unsafe {
+        GetThreadGroupAffinity(GetCurrentThread(), &mut allowed) != 0
+            && GetSystemCpuSetInformation(records.as_mut_ptr(), room, &mut bytes, GetCurrentProcess(), 0) != 0
+    };
+    records.truncate(if answered { bytes as usize / size_of::<SYSTEM_CPU_SET_INFORMATION>() } else { 0 });
+    let mut cores = BTreeMap::new();
+    for record in records.iter().take_while(|record| record.Size as usize == size_of_val(*record)) {
+        // SAFETY: the union has no other member.
+        let set = unsafe { record.Anonymous.CpuSet };
+        let cpu = usize::from(set.LogicalProcessorIndex);
+        if set.Group == allowed.Group && allowed.Mask & mask(&[cpu]) != 0 {
+            let core = Core { cpus: Vec::new(), rank: set.EfficiencyClass.into() };
+            cores.entry(set.CoreIndex).or_insert(core).cpus.push(cpu);
+        }
     }
-    records.truncate(bytes as usize / size_of::<SYSTEM_LOGICAL_PROCESSOR_INFORMATION>());
-    let cores = records.iter().filter(|record| record.Relationship == RelationProcessorCore);
-    cores.map(|core| core.ProcessorMask.trailing_zeros() as usize).collect()
+    cores.into_values().collect()
 }
 
-/// Keeps the calling thread on one logical CPU.
-pub fn pin_thread(cpu: usize) -> io::Result<()> {
-    if cpu >= usize::BITS as usize {
-        return Err(io::ErrorKind::InvalidInput.into());
-    }
+/// Keeps the calling thread on these logical CPUs.
+pub fn pin_thread(cpus: &[usize]) -> io::Result<()> {
     // SAFETY: the handle of the calling thread is always valid.
-    check(unsafe { SetThreadAffinityMask(GetCurrentThread(), 1 << cpu) } != 0)
+    check(unsafe { SetThreadAffinityMask(GetCurrentThread(), mask(cpus)) } != 0)
+}
+
+fn mask(cpus: &[usize]) -> usize {
+    cpus.iter().filter(|&&cpu| cpu < usize::BITS as usize).fold(0, |mask, cpu| mask | (1 << cpu))
 }
 
 /// Does nothing: large pages need a privilege that users lack by default.
