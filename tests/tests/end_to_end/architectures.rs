@@ -1,31 +1,29 @@
-//! The real kernels assemble for every architecture, within its limits.
+//! The real kernels assemble within their limits, for the architectures and weight types that no recipe has.
 
 use crate::support::*;
 use strata_plan::cubin::{self, CubinError};
 
-#[test]
-#[ignore = "slow, and needs NVRTC and numpy"]
-fn each_kernel_variant_fits_its_gpu() {
-    check_four_real_layers_at_the_longest_context(&["v100:32GB", "rtx2080ti", "rtx3090", "sm_121"]);
+fn check_four_real_layers_at_the_longest_context(gpu: &str, arch: &str) {
+    let report = dry_run(&hollow_standin("--layers 4"), &["--gpu", gpu, "--ctx", "262144"]);
+    assert_eq!(report["devices"][0]["arch"], arch);
 }
 
 #[test]
 #[ignore = "slow, and needs NVRTC and numpy"]
-fn the_remaining_gpus_fit_too() {
-    check_four_real_layers_at_the_longest_context(&["a100:40GB", "rtx4090", "h200", "rtx5090"]);
+fn turing() {
+    check_four_real_layers_at_the_longest_context("rtx2080ti", "sm_75");
 }
 
-/// A dry run ends in the verifier, which reads each cubin's architecture, registers and shared memory.
-fn check_four_real_layers_at_the_longest_context(gpus: &[&str]) {
-    let folder = tempfile::tempdir().unwrap();
-    python("standin.py", [folder.path().to_str().unwrap(), "--hollow", "--layers", "4"]);
-    for &gpu in gpus {
-        let mut build = product("stratac");
-        build.current_dir(folder.path()).args(["build", "--gpu", gpu, "--ctx", "262144", "--dry-run", "--json"]);
-        let report = run(build.arg("--cache").arg(kernel_cache())).succeeded().stdout;
-        assert_eq!(serde_json::from_str::<serde_json::Value>(&report).unwrap()["fits"], true, "{gpu}");
-    }
-    assert_eq!(std::fs::read_dir(folder.path()).unwrap().count(), 2, "a dry run writes nothing");
+#[test]
+#[ignore = "slow, and needs NVRTC and numpy"]
+fn a100() {
+    check_four_real_layers_at_the_longest_context("a100:40GB", "sm_80");
+}
+
+#[test]
+#[ignore = "slow, and needs NVRTC and numpy"]
+fn hopper() {
+    check_four_real_layers_at_the_longest_context("h200", "sm_90");
 }
 
 #[test]

@@ -137,5 +137,5 @@ fn the_same_inputs_give_the_same_bytes_and_the_files_move_together() {
         fs::rename(entry.path(), moved.folder.path().join(entry.file_name())).unwrap();
     }
     fs::remove_file(moved.folder.path().join(name(&shards[0]))).unwrap();
-    moved.score(&TOKENS[..9], "").assert_near(&expected("logits").rows(0..9), &MANIFEST["tolerances"]["int8"], "moved");
+    moved.assert_scores(9, "", "int8");
 }

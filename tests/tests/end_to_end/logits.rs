@@ -2,12 +2,19 @@
 
 use crate::support::*;
 
-fn check(options: &str, tier: &str, tokens: usize, steps: &[usize]) {
-    let (built, expected) = (fixture(options), expected("logits").rows(0..tokens));
-    for step in steps {
-        let found = built.score(&TOKENS[..tokens], &format!("--step {step}"));
-        found.assert_near(&expected, &MANIFEST["tolerances"][tier], &format!("{options} --step {step}"));
+fn check(options: &str, tier: &str, tokens: usize, steps: &[usize]) -> Built {
+    let built = fixture(options);
+    for &step in steps {
+        // The start-up checks are the same for any step, and slow on the emulator.
+        let checks = if step == steps[0] { "" } else { "--skip-checks" };
+        built.assert_scores(tokens, &format!("--step {step} {checks}"), tier);
     }
+    built
+}
+
+/// Single tokens have kernels of their own, and are the slowest to emulate.
+fn check_variant(gpu: &str) {
+    check(&format!("--gpu {gpu} --checked"), "float", 64, &[7, 64]).assert_scores(6, "--step 1 --skip-checks", "float");
 }
 
 #[test]
@@ -50,17 +57,17 @@ fn ampere_with_a_paged_cache_on_the_emulator() {
 #[test]
 #[ignore = "slow"]
 fn volta_on_the_emulator() {
-    check("--gpu v100:32GB --checked", "float", 64, &[7, 64]);
+    check_variant("v100:32GB");
 }
 
 #[test]
 #[ignore = "slow"]
 fn turing_on_the_emulator() {
-    check("--gpu rtx2080ti --checked", "float", 64, &[7, 64]);
+    check_variant("rtx2080ti");
 }
 
 #[test]
 #[ignore = "slow"]
 fn blackwell_on_the_emulator() {
-    check("--gpu rtx5070 --checked", "float", 64, &[7, 64]);
+    check_variant("rtx5070");
 }

@@ -5,13 +5,11 @@ use serde_json::json;
 use strata_text::{ChatTemplate, Tokenizer};
 
 fn check_agreement(family: &str, sizes: &str) {
-    let (folder, mut random) = (tempfile::tempdir().unwrap(), Random(3));
-    let model = folder.path().join("model.gguf");
-    python("random_model.py", [family, model.to_str().unwrap()].into_iter().chain(sizes.split_whitespace()));
+    let (model, mut random) = (random_model(family, sizes), Random(3));
     let tokens: Vec<_> = (0..52).map(|_| random.below(1003) as u32).collect();
     let build = |options| Built::new(&model, &format!("{options} --ctx 52 --chunk 45"));
     let (reference, emulated) = (build("--gpu none --precision float").score(&tokens, ""), build(AMPERE));
-    for step in ["--step 5", "--step 45"] {
+    for step in ["--step 5", "--step 45 --skip-checks"] {
         emulated.score(&tokens, step).assert_near(
             &reference,
             &MANIFEST["tolerances"]["float"],
@@ -40,9 +38,8 @@ fn two_layers_of_smollm2s_shape() {
 
 /// The limit is one and a half times llama.cpp's mean difference from transformers, on the same Q8_0 weights.
 fn check_trained(name: &str) {
-    let model = format!("../models/{name}-Q8_0.gguf");
-    assert!(std::fs::exists(&model).unwrap(), "{model} is missing; scripts/test makes it");
-    let (built, reference) = (Built::new(&model, "--gpu none --ctx 512"), json(&format!("fixtures/real/{name}.json")));
+    let built = Built::new(trained_model(name), "--gpu none --ctx 512");
+    let reference = json(&format!("fixtures/real/{name}.json"));
     let text = built.plan().text;
     let tokenizer = Tokenizer::new(&text.vocabulary).unwrap();
     let template = ChatTemplate::new(&text.chat_template.unwrap(), &tokenizer).unwrap();

@@ -46,9 +46,8 @@ fn plans_come_back_as_they_were() {
 #[test]
 fn any_flipped_bit_cut_or_extra_byte_is_refused() {
     let (file, mut random) = (encode(&gpu_plan(90)), Random(1));
-    for at in
-        (0..200).chain((0..200).map(|_| Random(random.below(1 << 30) as u64).below(file.len()))).collect::<Vec<_>>()
-    {
+    for round in 0..400 {
+        let at = if round < 200 { round } else { random.below(file.len()) };
         let mut damaged = file.clone();
         damaged[at] ^= 1 << random.below(8);
         assert!(decode(&damaged).is_err(), "byte {at}");

@@ -10,13 +10,9 @@ use strata_run::Session;
 
 const CONTEXT: u32 = 262_144;
 
-fn build(compiler: Command, gpu: &str) -> (tempfile::TempDir, Built) {
-    let folder = tempfile::tempdir().unwrap();
-    let model = folder.path().join("model.gguf");
-    let sizes = "--layers 2 --attention-interval 2 --attended 2048 --indexer-heads 4";
-    python("random_model.py", ["qwen4exp", model.to_str().unwrap()].into_iter().chain(sizes.split(' ')));
-    let built = Built::with(compiler, &model, &format!("{gpu} --ctx {CONTEXT} --chunk 32 --conversations 1MiB"));
-    (folder, built)
+fn build(compiler: Command, gpu: &str) -> Built {
+    let model = random_model("qwen4exp", "--layers 2 --attention-interval 2 --attended 2048 --indexer-heads 4");
+    Built::with(compiler, model, &format!("{gpu} --ctx {CONTEXT} --chunk 32 --conversations 1MiB"))
 }
 
 /// Each query is 8 in two components that rope leaves alone, and each key is 1 and `level / 2^22` there. So scores
@@ -72,13 +68,13 @@ fn check(session: Session) {
 #[test]
 #[ignore = "slow, and needs numpy"]
 fn is_exact_on_the_emulator() {
-    let (_model, built) = build(stratac(), AMPERE);
+    let built = build(stratac(), AMPERE);
     check(built.session());
 }
 
 #[test]
 #[ignore = "needs a GPU, NVRTC and numpy"]
 fn is_exact_on_a_real_gpu() {
-    let (_model, built) = build(product("stratac"), "--gpu auto");
+    let built = build(product("stratac"), "--gpu auto");
     check(Session::open(&built.path(), strata_run::driver::open_cuda).unwrap());
 }

@@ -1,22 +1,15 @@
 //! The layer split, its pipeline, the peer tier, and the choice between them.
 
-use crate::conversation::{check_drafts, check_snapshots, check_taking_back, row};
 use crate::support::*;
-use crate::tiers::converse;
 use serde_json::Value;
 use strata_generate::Model;
 use strata_plan::*;
 use stratac::layout::Placement;
 
-const PAIR: &str = "--gpu rtx3060:12GB,rtx3060:12GB --checked";
 const LAYERS: &str = "--gpu rtx3060:12GB,rtx3060:12GB --checked --split layers";
 
 fn cut(cuts: &[u32]) -> Placement {
     Placement { cuts: cuts.to_vec(), ..Placement::default() }
-}
-
-fn with_peer() -> Plan {
-    placed_plan(&[86, 120], Placement { peer: true, offloading: vec![0], ..Placement::default() })
 }
 
 fn program(plan: &mut Plan, kind: ProgramKind) -> &mut Program {
@@ -45,33 +38,31 @@ fn every_cut_verifies_and_only_the_embeddings_are_stored_twice() {
 
 #[test]
 fn the_verifier_refuses_what_would_race_between_gpus() {
-    let refused = |mut plan: Plan, rule: Rule, words: &str, spoil: &dyn Fn(&mut Plan)| {
-        spoil(&mut plan);
-        let error = verify(&plan).unwrap_err();
-        assert!(error.rule == rule && error.message.contains(words), "{words}: {error:?}");
-    };
-    let split = || placed_plan(&[86, 89], cut(&[2]));
-    refused(split(), Rule::Order, "nothing makes it wait", &|plan| {
+    let split = placed_plan(&[86, 89], cut(&[2]));
+    assert_refused(&split, Rule::Order, "nothing makes it wait", |plan| {
         program(plan, ProgramKind::Window).steps.retain(|step| !matches!(step.action, Action::Wait { .. }));
     });
-    refused(split(), Rule::Order, "a later chunk", &|plan| program(plan, ProgramKind::Chunk).stages[1].start -= 1);
-    refused(split(), Rule::Owner, "belongs to stage 0", &|plan| program(plan, ProgramKind::Chunk).stages[0].end += 1);
-    refused(split(), Rule::Structure, "must lead", &|plan| program(plan, ProgramKind::Chunk).stages[1].end += 1);
+    assert_refused(&split, Rule::Order, "a later chunk", |plan| program(plan, ProgramKind::Chunk).stages[1].start -= 1);
+    assert_refused(&split, Rule::Owner, "belongs to stage 0", |plan| {
+        program(plan, ProgramKind::Chunk).stages[0].end += 1
+    });
+    assert_refused(&split, Rule::Structure, "must lead", |plan| program(plan, ProgramKind::Chunk).stages[1].end += 1);
     // The second GPU takes the residual within its stage, while the first may already send the next.
-    refused(split(), Rule::Order, "may run at once", &|plan| {
+    assert_refused(&split, Rule::Order, "may run at once", |plan| {
         let chunk = program(plan, ProgramKind::Chunk);
         let start = chunk.stages[1].start as usize;
         chunk.steps.swap(start - 2, start - 1);
         chunk.stages[1].start -= 1;
     });
 
-    refused(with_peer(), Rule::Order, "has another use", &|plan| {
+    let peer = placed_plan(&[86, 120], Placement { peer: true, offloading: vec![0], ..Placement::default() });
+    assert_refused(&peer, Rule::Order, "has another use", |plan| {
         let (own, first) = (named(plan, "peer mailbox"), named(plan, "expert mailbox"));
         let accesses = program(plan, ProgramKind::Peer).steps.iter_mut().flat_map(|step| &mut step.accesses);
         accesses.filter(|access| access.buffer == own).for_each(|access| access.buffer = first);
     });
-    refused(with_peer(), Rule::Structure, "capacity", &|plan| program(plan, ProgramKind::Peer).capacity = 4);
-    refused(with_peer(), Rule::Owner, "stream 0", &|plan| {
+    assert_refused(&peer, Rule::Structure, "capacity", |plan| program(plan, ProgramKind::Peer).capacity = 4);
+    assert_refused(&peer, Rule::Owner, "stream 0", |plan| {
         let steps = &mut program(plan, ProgramKind::Peer).steps;
         steps.iter_mut().for_each(|step| step.queue = Queue::Gpu { device: 1, stream: 1 });
     });
@@ -80,7 +71,7 @@ fn the_verifier_refuses_what_would_race_between_gpus() {
 fn fit(options: &str) -> Value {
     let mut command = stratac();
     command.args(["fit", MODEL, "--ram", "16GB", "--ctx", "512", "--json"]).args(options.split(' '));
-    serde_json::from_str(&run(&mut command).succeeded().stdout).unwrap()
+    run(&mut command).json()
 }
 
 #[test]
@@ -92,6 +83,17 @@ fn a_model_that_fits_the_best_card_stays_on_it_unless_a_split_is_asked_for() {
     for split in ["layers", "peer"] {
         let shared = fit(&format!("--gpu rtx3060:12GB,rtx5080 --split {split}"));
         assert_eq!((&shared["split"]["chosen"], &shared["devices"][1]["arch"]), (&split.into(), &"sm_120".into()));
+    }
+}
+
+#[test]
+#[ignore = "needs numpy"]
+fn the_real_model_is_split_over_equal_cards_and_not_over_very_unequal_ones() {
+    let folder = hollow_standin("--tier q2_0");
+    for (gpus, chosen) in [("rtx3090,rtx3090", "layers"), ("rtx3060:12GB,h100", "alone")] {
+        let options = format!("fit --json --gpu {gpus} --os linux --cpu x86-64-v3 --ram 64GB --ctx 128k");
+        let report = run(stratac().current_dir(&folder).args(options.split(' '))).json();
+        assert_eq!(report["split"]["chosen"], chosen, "{gpus}");
     }
 }
 
@@ -175,4 +177,11 @@ fn a_peer_takes_the_picks_that_the_first_gpu_lacks_on_the_emulator() {
     check_logits(&built, "--step 8 --skip-checks --link-share 0.5");
     let crash = "--step 8 --skip-checks --emulate-crash=take:2";
     built.try_score(&TOKENS[..8], crash).failed(5, &["ILLEGAL_ADDRESS", "window program"]);
+}
+
+#[test]
+#[ignore = "slow"]
+fn a_peer_with_a_paged_cache_on_the_emulator() {
+    let built = fixture(&format!("{PAIR} --split peer --precision float --expert-slots 4 --kv f16 --kv-resident 96"));
+    assert!(converse(&built).0 > 0);
 }

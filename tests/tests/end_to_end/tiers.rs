@@ -1,9 +1,7 @@
 //! Experts that live on the host. The fixture has 16 in each of 4 layers, and a chunk of 64 tokens fetches them all.
 
-use crate::conversation::{check_taking_back, row};
 use crate::support::*;
 use serde_json::{Value, json};
-use strata_generate::Model;
 use strata_plan::*;
 
 fn offloaded(options: &str) -> Built {
@@ -12,29 +10,6 @@ fn offloaded(options: &str) -> Built {
 
 fn homes(plan: &Plan) -> Vec<Place> {
     plan.offloaded_experts().map(|id| plan.arenas[plan.buffers[id.index()].arena as usize].place).collect()
-}
-
-fn assert_scores(built: &Built, tokens: usize, options: &str, tier: &str) {
-    let found = built.score(&TOKENS[..tokens], options);
-    found.assert_near(&expected("logits").rows(0..tokens), &MANIFEST["tolerances"][tier], options);
-}
-
-/// Chunks that fetch ahead and that wait for their picks, each followed by windows. Gives the hits and the picks.
-pub fn converse(built: &Built) -> (u64, u64) {
-    let (mut session, all) = (built.session(), expected("logits"));
-    let (mut found, mut wanted) = (Table::default(), Table::default());
-    for chunk in [3, 64, 9] {
-        let at = session.position() as usize;
-        session.chunk(&TOKENS[at..at + chunk]).unwrap();
-        for size in [1, 8, 1, 3, 1, 1] {
-            let at = session.position() as usize;
-            session.window(&TOKENS[at..at + size]).unwrap();
-            found.0.extend((0..size as u32).map(|index| row(&mut session, index)));
-            wanted.0.extend(all.rows(at..at + size).0);
-        }
-    }
-    found.assert_near(&wanted, &MANIFEST["tolerances"]["float"], "a conversation");
-    session.gauges().expert_hits.unwrap()
 }
 
 #[test]
@@ -50,14 +25,14 @@ fn few_slots_on_the_emulator() {
     assert_eq!(homes(&built.plan()), [Place::Pinned; 4]);
     let (hits, picks) = converse(&built);
     assert!(0 < hits && hits < picks, "{hits} of {picks}");
-    assert_scores(&built, 24, "--step 1 --link-share 1 --skip-checks", "float");
-    assert_scores(&built, 24, "--step 7 --link-share 0.5 --skip-checks --step-by-step", "float");
+    built.assert_scores(24, "--step 1 --link-share 1 --skip-checks", "float");
+    built.assert_scores(24, "--step 7 --link-share 0.5 --skip-checks --step-by-step", "float");
 }
 
 #[test]
 #[ignore = "slow"]
 fn the_start_up_checks_and_8_bit_activations_on_the_emulator() {
-    assert_scores(&fixture(&format!("{AMPERE} --expert-slots 5")), 64, "--step 8 --link-share 0.3", "int8");
+    fixture(&format!("{AMPERE} --expert-slots 5")).assert_scores(64, "--step 8 --link-share 0.3", "int8");
 }
 
 #[test]
@@ -105,7 +80,7 @@ fn a_routing_profile_is_saved_added_to_and_checked_on_the_emulator() {
     };
     built.score(&TOKENS[..10], &format!("--skip-checks {save}"));
     assert_eq!(totals(read()), [40; 4]);
-    assert_scores(&built, 3, &format!("--skip-checks --step 1 {load} {save}"), "float");
+    built.assert_scores(3, &format!("--skip-checks --step 1 {load} {save}"), "float");
     assert_eq!(totals(read()), [52; 4]);
 
     let mut short = read();
@@ -134,12 +109,11 @@ fn a_host_that_never_answers_is_a_named_fault_on_the_emulator() {
 #[test]
 #[ignore = "needs numpy"]
 fn the_real_models_experts_move_only_when_they_do_not_fit_and_slots_take_what_is_spare() {
-    let folder = tempfile::tempdir().unwrap();
-    python("standin.py", [folder.path().to_str().unwrap(), "--hollow", "--tier", "q2_0"]);
+    let folder = hollow_standin("--tier q2_0");
     let try_fit = |options: &str| {
         run(stratac().current_dir(folder.path()).args(["fit", "--json", "--ram", "64GB"]).args(options.split(' ')))
     };
-    let fit = |options: &str| serde_json::from_str::<Value>(&try_fit(options).succeeded().stdout).unwrap();
+    let fit = |options: &str| try_fit(options).json();
     let number = |value: &Value| value.as_u64().unwrap();
     assert!(fit("--gpu h100")["expert_tiers"].is_null());
     try_fit("--gpu h100:11GiB --expert-slots all").failed(4, &["does not fit"]);
@@ -200,9 +174,6 @@ fn the_verifier_refuses_unsound_tiers() {
     ];
     let sound = offloaded_plan(5);
     for (rule, cause, mutate) in mutations {
-        let mut plan = sound.clone();
-        mutate(&mut plan);
-        let error = verify(&plan).expect_err(cause);
-        assert!(error.rule == rule && error.message.contains(cause), "{cause}: {:?}: {error}", error.rule);
+        assert_refused(&sound, rule, cause, mutate);
     }
 }

@@ -3,7 +3,7 @@
 use super::{DRAFT, MODEL};
 use std::path::Path;
 use strata_plan::op::KvFormat;
-use strata_plan::{Cpu, Device, Host, Os, Plan, Precision, Target};
+use strata_plan::{Cpu, Device, Host, Os, Plan, Precision, Rule, Target};
 use stratac::layout::{Options, Placement, layout, place_experts};
 use stratac::model::Model;
 
@@ -47,6 +47,14 @@ pub fn paged_plan(resident: u32) -> Plan {
 
 pub fn placed_plan(archs: &[u32], placement: Placement) -> Plan {
     plan(archs.iter().copied().map(gpu).collect(), placement, 3)
+}
+
+#[track_caller]
+pub fn assert_refused(sound: &Plan, rule: Rule, words: &str, spoil: impl FnOnce(&mut Plan)) {
+    let mut plan = sound.clone();
+    spoil(&mut plan);
+    let error = strata_plan::verify(&plan).expect_err(words);
+    assert!(error.rule == rule && error.message.contains(words), "{words}: {error:?}");
 }
 
 fn gpu(arch: u32) -> Device {

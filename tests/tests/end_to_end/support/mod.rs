@@ -1,13 +1,17 @@
 //! Paths are relative to `tests/`, where cargo runs this program, so that a copy of it works on another machine.
 
 mod layouts;
+mod models;
 mod programs;
 mod random;
+mod scenarios;
 mod table;
 
-pub use layouts::{cpu_plan, gpu_plan, offloaded_plan, paged_plan, placed_plan};
-pub use programs::{Built, kernel_cache, product, python, run, stratac};
+pub use layouts::{assert_refused, cpu_plan, gpu_plan, offloaded_plan, paged_plan, placed_plan};
+pub use models::{hollow_standin, random_model, trained_model};
+pub use programs::{Built, dry_run, product, run, stratac};
 pub use random::Random;
+pub use scenarios::{check_drafts, check_snapshots, check_taking_back, converse, row};
 pub use table::{Table, argmax, log_softmax};
 
 use serde_json::Value;
@@ -23,6 +27,7 @@ pub static TOKENS: LazyLock<Vec<u32>> = LazyLock::new(|| numbers(&MANIFEST["toke
 
 /// A small card, since grids grow with the multiprocessors and the emulator runs every block.
 pub const AMPERE: &str = "--gpu rtx3060:12GB --checked";
+pub const PAIR: &str = "--gpu rtx3060:12GB,rtx3060:12GB --checked";
 
 pub fn json(path: &str) -> Value {
     serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap()

@@ -1,6 +1,7 @@
 //! Runs the two programs as a user would. For a CPU plan, the emulated ones are the real ones in all but name.
 
-use super::Table;
+use super::{MANIFEST, TOKENS, Table, expected};
+use serde_json::Value;
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -22,6 +23,11 @@ impl Outcome {
     pub fn succeeded(self) -> Self {
         assert_eq!(self.code, Some(0), "{}{}", self.stdout, self.stderr);
         self
+    }
+
+    #[track_caller]
+    pub fn json(self) -> Value {
+        serde_json::from_str(&self.succeeded().stdout).unwrap()
     }
 
     #[track_caller]
@@ -51,17 +57,27 @@ pub fn product(name: &str) -> Command {
     command
 }
 
-pub fn kernel_cache() -> PathBuf {
-    std::env::current_exe().unwrap().with_file_name("kernel-cache")
-}
-
 pub fn stratac() -> Command {
     product("stratac-emulated")
 }
 
-/// Runs one of `tools/`, with the Python that `scripts/test` puts on the path.
-pub fn python(tool: &str, arguments: impl IntoIterator<Item = impl AsRef<OsStr>>) {
-    run(Command::new("python3").arg(Path::new("../tools").join(tool)).args(arguments)).succeeded();
+/// `stratac build`, with the kernel cache that all tests share.
+fn build(compiler: &mut Command, arguments: &[&str]) -> Outcome {
+    // A build uses every core, and two at once would both compile the kernels that they share.
+    static COMPILING: Mutex<()> = Mutex::new(());
+    let _turn = (!arguments.windows(2).any(|pair| pair == ["--gpu", "none"])).then(|| COMPILING.lock());
+    let cache = std::env::current_exe().unwrap().with_file_name("kernel-cache");
+    run(compiler.arg("build").args(arguments).arg("--cache").arg(cache))
+}
+
+/// The report of a dry run with NVRTC. It ends in the verifier, which reads each cubin's architecture and resources.
+pub fn dry_run(folder: &TempDir, arguments: &[&str]) -> Value {
+    let files = || std::fs::read_dir(folder).unwrap().count();
+    let before = files();
+    let report = build(product("stratac").current_dir(folder), &[arguments, &["--dry-run", "--json"]].concat()).json();
+    assert!(report["fits"] == true && report["verified"] == true && report["kernels"].as_u64() > Some(0), "{report}");
+    assert_eq!(files(), before, "a dry run writes nothing");
+    report
 }
 
 /// A plan and its pack, in a folder of their own.
@@ -75,12 +91,10 @@ impl Built {
     }
 
     pub fn with(mut compiler: Command, model: impl AsRef<Path>, options: &str) -> Self {
-        // A build uses every core, and two at once would both compile the kernels that they share.
-        static COMPILING: Mutex<()> = Mutex::new(());
-        let _turn = (!options.contains("--gpu none")).then(|| COMPILING.lock());
         let built = Self { folder: tempfile::tempdir().unwrap() };
-        compiler.arg("build").arg(model.as_ref()).arg("-o").arg(built.path()).arg("--cache").arg(kernel_cache());
-        run(compiler.args(options.split_whitespace())).succeeded();
+        let path = built.path();
+        let files = [model.as_ref().to_str().unwrap(), "-o", path.to_str().unwrap()];
+        build(&mut compiler, &Vec::from_iter(files.into_iter().chain(options.split_whitespace()))).succeeded();
         built
     }
 
@@ -123,6 +137,13 @@ impl Built {
     pub fn score(&self, tokens: &[u32], options: &str) -> Table {
         self.try_score(tokens, options).succeeded();
         Table::read(self.folder.path().join("logits.npy"))
+    }
+
+    /// The fixture's first `tokens` logits are within the manifest's tolerances for `tier`.
+    pub fn assert_scores(&self, tokens: usize, options: &str, tier: &str) {
+        let what = format!("{} and {options}", self.plan().target.build_command);
+        let found = self.score(&TOKENS[..tokens], options);
+        found.assert_near(&expected("logits").rows(0..tokens), &MANIFEST["tolerances"][tier], &what);
     }
 
     /// In this process, on the CPU or on emulated Ampere GPUs.

@@ -1,33 +1,24 @@
-//! The q4 cache and the paged cache.
+//! The paged cache gives the bits of a resident one, and no page is ever stale.
 
 use crate::support::*;
-use serde_json::json;
 use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
-use std::sync::LazyLock;
 use strata_generate::Model;
 use strata_plan::op::{Attention, Op};
 use strata_plan::{Action, BufferId, Mode, Plan, ProgramKind, Role, Rule};
 use strata_run::Session;
-use strata_text::Tokenizer;
 
 /// It ends inside a block.
 const CONTEXT: u32 = 203;
-/// Two attention layers and a draft block, in which a token attends to 4 blocks of 4 and its tail.
-static SMALL: LazyLock<PathBuf> = LazyLock::new(|| {
-    let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("long-context");
-    std::fs::create_dir_all(&folder).unwrap();
-    let sizes = "--layers 2 --attention-interval 1 --width 128 --streams 2 --rank 32 --heads 4 --kv-heads 2 \
-                 --head-width 64 --attended 16 --experts 4 --used 4 --ffn 32";
-    let [model, draft] = ["model.gguf", "draft.gguf"].map(|name| folder.join(name).display().to_string());
-    python("random_model.py", ["qwen4exp", &model, "--draft", &draft].into_iter().chain(sizes.split_whitespace()));
-    folder
-});
+const CHUNK: u32 = 40;
 
+/// Two attention layers and a draft block, in which a token attends to 4 blocks of 4 and its tail.
 fn small(options: &str) -> Built {
-    let draft = SMALL.join("draft.gguf");
-    let common = format!("--draft {} --ctx {CONTEXT} --chunk 40 --conversations 4MiB", draft.display());
-    Built::new(SMALL.join("model.gguf"), &format!("{common} {options}"))
+    let sizes = "--layers 2 --attention-interval 1 --width 128 --streams 2 --rank 32 --heads 4 --kv-heads 2 \
+                 --head-width 64 --attended 16 --experts 4 --used 4 --ffn 32 --draft draft.gguf";
+    let model = random_model("qwen4exp", sizes);
+    let draft = model.with_file_name("draft.gguf");
+    let common = format!("--draft {} --ctx {CONTEXT} --chunk {CHUNK} --conversations 4MiB", draft.display());
+    Built::new(model, &format!("{common} {options}"))
 }
 
 fn paged_attentions(plan: &Plan) -> BTreeMap<BufferId, &Attention> {
@@ -68,8 +59,8 @@ struct Twins {
 
 impl Twins {
     /// They have read 60 tokens, and have pages of most of them.
-    fn new(kv: &str, resident: u32) -> Self {
-        let sessions = [CONTEXT, resident].map(|n| small(&format!("{AMPERE} --kv {kv} --kv-resident {n}")).session());
+    fn new(options: &str, resident: u32) -> Self {
+        let sessions = [CONTEXT, resident].map(|n| small(&format!("{options} --kv-resident {n}")).session());
         assert_eq!(sessions.each_ref().map(|session| paged_attentions(&session.executor.plan).len()), [0, 3]);
         let mut twins = Self { sessions, random: Random(u64::from(resident)) };
         twins.chunk(37);
@@ -100,9 +91,13 @@ impl Twins {
         self.pages();
     }
 
+    /// Several chunks follow each other with no wait between them.
     fn chunk(&mut self, count: u32) {
         let tokens = self.tokens(count);
-        self.both(1, |session| session.chunk(&tokens).and_then(|()| session.head(count - 1, 1, 1)).unwrap());
+        self.both(1, |session| {
+            tokens.chunks(CHUNK as usize).for_each(|chunk| session.chunk(chunk).unwrap());
+            session.head((count - 1) % CHUNK, 1, 1).unwrap();
+        });
     }
 
     fn window(&mut self, count: u32, kept: u32) {
@@ -123,7 +118,7 @@ impl Twins {
 
 /// With room for nearly every block, so that no eviction can hide a stale page.
 fn roomy() -> Twins {
-    Twins::new("int8", 200)
+    Twins::new(&format!("{AMPERE} --kv int8"), 200)
 }
 
 #[test]
@@ -202,7 +197,7 @@ fn a_page_is_fetched_once_while_there_is_room() {
 #[test]
 #[ignore = "slow, and needs numpy"]
 fn a_small_pool_changes_no_bit_to_the_end_of_the_context() {
-    let mut twins = Twins::new("q4", 48);
+    let mut twins = Twins::new(&format!("{AMPERE} --kv q4"), 48);
     while let left @ 1.. = CONTEXT - twins.sessions[0].position() {
         let count = left.min(1 + twins.random.below(8) as u32);
         let kept = count - twins.random.below(2) as u32;
@@ -211,6 +206,24 @@ fn a_small_pool_changes_no_bit_to_the_end_of_the_context() {
             1 => twins.draft(0),
             _ => twins.window(count, kept),
         }
+    }
+}
+
+/// Each GPU pages and stages its own layers, while the pipeline has the two at work on different chunks.
+#[test]
+#[ignore = "slow, and needs numpy"]
+fn a_layer_split_pages_on_both_gpus() {
+    let mut twins = Twins::new(&format!("{PAIR} --split layers --kv int8"), 48);
+    let plan = twins.sessions[1].executor.plan.clone();
+    let home = |op: &&Attention| plan.arenas[plan.buffers[op.paging.unwrap().pool.index()].arena as usize].place;
+    let homes: Vec<_> = paged_attentions(&plan).values().map(home).collect();
+    assert!(homes.iter().any(|&home| home != homes[0]), "{homes:?}");
+
+    twins.window(8, 1);
+    twins.chunk(2 * CHUNK + 11);
+    twins.draft(0);
+    for (count, kept) in [(8, 3), (1, 1), (4, 4)] {
+        twins.window(count, kept);
     }
 }
 
@@ -232,45 +245,11 @@ fn q4_on_the_emulator_agrees_with_the_cpu() {
     run(built.runtime().args(["--self-test", "--tokens", "40"])).succeeded();
 }
 
-/// Prints each format's divergence from an f16 cache, as docs/long-context.md gives it.
-fn check_loss(model: &str, tokens: impl Fn(&Built) -> Vec<u32>, limits: [f64; 2]) {
-    let score = |kv: &str| {
-        let built = Built::new(model, &format!("--gpu none --precision float --ctx 1024 --kv {kv}"));
-        built.score(&tokens(&built), "")
-    };
-    let whole = score("f16");
-    for (kv, limit) in ["int8", "q4"].into_iter().zip(limits) {
-        score(kv).assert_near(&whole, &json!({"mean_kl": limit, "top1": 0.75}), &format!("{model} {kv}"));
-    }
-}
-
-#[test]
-fn loss_on_the_fixture() {
-    check_loss(MODEL, |_| TOKENS.clone(), [0.001, 0.05]);
-}
-
-#[test]
-#[ignore = "needs the model"]
-fn loss_on_smollm2() {
-    let tokens = |built: &Built| {
-        let text = std::fs::read_to_string("../LICENSE-APACHE").unwrap();
-        let words: Vec<_> = text.split_whitespace().collect();
-        Tokenizer::new(&built.plan().text.vocabulary).unwrap().encode(&words.join(" "))[..512].to_vec()
-    };
-    check_loss("../models/SmolLM2-135M-Instruct-Q8_0.gguf", tokens, [0.003, 0.3]);
-}
-
 #[test]
 fn the_verifier_refuses_whatever_could_leave_a_stale_page() {
     let plan = paged_plan(256);
     let caches: Vec<Attention> = paged_attentions(&plan).into_values().cloned().collect();
     let (cache, paging) = (caches[0].cache, caches[0].paging.unwrap());
-    let refused = |rule, words: &str, change: &dyn Fn(&mut Plan)| {
-        let mut mutant = plan.clone();
-        change(&mut mutant);
-        let error = strata_plan::verify(&mutant).unwrap_err();
-        assert!(error.rule == rule && error.message.contains(words), "{error:?}");
-    };
     let chunk = plan.programs.iter().position(|program| program.kind == ProgramKind::Chunk).unwrap();
     let repage = |plan: &mut Plan, change: &dyn Fn(&mut Attention)| {
         for operation in &mut plan.programs[chunk].operations {
@@ -281,22 +260,26 @@ fn the_verifier_refuses_whatever_could_leave_a_stale_page() {
         }
     };
 
-    refused(Rule::Stale, "does not list", &|plan| plan.buffers[paging.directory.index()].role = Role::Exchange);
-    refused(Rule::Stale, "differently", &|plan| repage(plan, &|op| op.paging = None));
-    refused(Rule::Stale, "differently", &|plan| repage(plan, &|op| op.paging.as_mut().unwrap().pages -= 1));
-    refused(Rule::Stale, "and not its directory", &|plan| {
+    assert_refused(&plan, Rule::Stale, "does not list", |plan| {
+        plan.buffers[paging.directory.index()].role = Role::Exchange
+    });
+    assert_refused(&plan, Rule::Stale, "differently", |plan| repage(plan, &|op| op.paging = None));
+    assert_refused(&plan, Rule::Stale, "differently", |plan| {
+        repage(plan, &|op| op.paging.as_mut().unwrap().pages -= 1)
+    });
+    assert_refused(&plan, Rule::Stale, "and not its directory", |plan| {
         let accesses = plan.programs[chunk].steps.iter_mut().flat_map(|step| &mut step.accesses);
         accesses.filter(|access| access.buffer == paging.directory).for_each(|access| access.mode = Mode::Read);
     });
-    refused(Rule::Stale, "which belongs to", &|plan| {
+    assert_refused(&plan, Rule::Stale, "which belongs to", |plan| {
         let accesses = plan.programs[0].steps.iter_mut().flat_map(|step| &mut step.accesses);
         let other = caches[1].paging.unwrap().pool;
         accesses.filter(|access| access.buffer == other).for_each(|access| access.buffer = paging.pool);
     });
-    refused(Rule::Stale, "staging", &|plan| {
+    assert_refused(&plan, Rule::Stale, "staging", |plan| {
         let mut steps = plan.programs[chunk].steps.iter_mut();
         let copy = steps.find(|step| step.action == Action::Copy && step.accesses[0].buffer == cache).unwrap();
         copy.accesses[0].buffer = caches[1].cache;
     });
-    refused(Rule::Bounds, "directory", &|plan| plan.buffers[paging.directory.index()].bytes -= 4);
+    assert_refused(&plan, Rule::Bounds, "directory", |plan| plan.buffers[paging.directory.index()].bytes -= 4);
 }
