@@ -1,14 +1,21 @@
-# Set-up that scripts/demo and scripts/test share. Beyond the usual download caches, it writes only in the checkout.
+# shellcheck shell=bash
+# Set-up that the scripts share. Beyond the usual download caches, it writes only in the checkout.
 
-cd "$(dirname "${BASH_SOURCE[0]}")/.."
+cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit
 
-need() {
-    command -v "$1" >/dev/null || { echo "error: $1 is not installed; $2" >&2; exit 1; }
+has() {
+    command -v "$1" >/dev/null
+}
+
+fail() {
+    echo "error: $1" >&2
+    exit 1
 }
 
 # Installs packages into .venv, and puts that first on the path. stratac finds NVRTC there.
 use_python() {
-    need python3 "install Python 3.10 or later"
+    python3 -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null ||
+        fail "python3 must be Python 3.11 or later; found $(python3 --version 2>/dev/null || echo none)"
     [ -x .venv/bin/pip ] || python3 -m venv .venv
     export VIRTUAL_ENV="$PWD/.venv" PATH="$PWD/.venv/bin:$PATH"
     python3 -m pip install --quiet --disable-pip-version-check "$@"
@@ -20,4 +27,4 @@ fetch_model() {
     [ -f "$file" ] || python3 tools/convert.py "$1" "$file"
 }
 
-need cargo "install Rust 1.94 or later with rustup"
+has cargo || fail "cargo is not installed; install Rust 1.94 or later with rustup"
