@@ -1,7 +1,7 @@
 //! Paths as people give them.
 
 use crate::{Error, Result};
-use std::path::{Path, PathBuf};
+use std::path::{Path, PathBuf, is_separator};
 
 /// Weights take hours to download or minutes to repack, and no output is of their kind.
 const PROTECTED: [(&str, &str); 2] = [("gguf", "a GGUF file"), ("pack", "a weight pack")];
@@ -24,17 +24,17 @@ pub fn has_extension(path: &Path, wanted: &str) -> bool {
 
 /// Refuses an output that would replace one of the command's own inputs, weights, or anything but a plain file.
 pub fn check_output(output: &Path, inputs: &[&Path]) -> Result<()> {
-    let Ok(metadata) = output.metadata() else { return Ok(()) };
-    let existing = output.canonicalize().unwrap_or_else(|_| output.to_owned());
-    let protected = PROTECTED.iter().find(|(kind, _)| has_extension(output, kind) || has_extension(&existing, kind));
-    let problem = if !metadata.is_file() {
-        "is not a plain file".into()
-    } else if inputs.iter().any(|input| input.canonicalize().is_ok_and(|input| input == existing)) {
-        "is also an input".into()
-    } else if let Some((_, kind)) = protected {
-        format!("would replace {kind}")
-    } else {
-        return Ok(());
-    };
-    Err(Error::Usage(format!("the output {} {problem}; give another name", output.display())))
+    let refuse =
+        |problem: &str| Err(Error::Usage(format!("the output {} {problem}; give another name", output.display())));
+    if output.to_string_lossy().ends_with(is_separator) || output.metadata().is_ok_and(|metadata| !metadata.is_file()) {
+        return refuse("is not a plain file");
+    }
+    let Ok(existing) = output.canonicalize() else { return Ok(()) };
+    if inputs.iter().any(|input| input.canonicalize().is_ok_and(|input| input == existing)) {
+        return refuse("is also an input");
+    }
+    match PROTECTED.iter().find(|(kind, _)| has_extension(output, kind) || has_extension(&existing, kind)) {
+        Some((_, kind)) => refuse(&format!("would replace {kind}")),
+        None => Ok(()),
+    }
 }

@@ -56,7 +56,7 @@ Examples:
     /// Save what `fit` and `build --dry-run` need of a model, without its weights
     #[command(after_help = "Example:\n  stratac headers model-00001-of-00002.gguf -o model.headers")]
     Headers {
-        /// The model, or any of its shards
+        /// The model, any of its shards, or the folder that holds it
         #[arg(value_name = "MODEL.gguf")]
         model: PathBuf,
         /// The file to write

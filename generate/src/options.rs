@@ -7,7 +7,7 @@ use clap::{Args, ValueEnum};
 #[group(id = "generation")]
 pub struct Options {
     /// The most tokens in an answer [default: the rest of the context]
-    #[arg(long, value_name = "N")]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     pub max_tokens: Option<u32>,
     /// 0 always takes the likeliest token [default: the model's own, else 1]
     #[arg(long, value_name = "T")]

@@ -232,6 +232,7 @@ mod tests {
             "p.sp --bench --window 9",
             "p.sp --deadline nan",
             "p.sp --threads 0",
+            "p.sp --serve --max-tokens 0",
             "p.sp --link-share 1.5",
         ] {
             assert!(!parses(bad), "{bad}");

@@ -7,7 +7,7 @@ mod gpus;
 use crate::cli::{self, Cli, Command};
 use crate::explain::Explanation;
 use crate::fit::{Fitter, Report};
-use crate::options::Request;
+use crate::options::{Request, Settings};
 use crate::{Assembler, Error, Result, gguf, nvrtc, output, pack};
 use std::path::Path;
 use strata_command::paths::{check_output, expand_home};
@@ -24,7 +24,7 @@ pub fn run(command: Command, assembler: Option<Box<dyn Assembler>>) -> Result<Ve
         Command::Check(arguments) => return check::run(&arguments),
         Command::Explain(arguments) => explain(&arguments),
         Command::Gpus { json } => gpus::run(json),
-        Command::Headers { model, output } => headers(&expand_home(&model), &expand_home(&output)),
+        Command::Headers { model, output } => headers(&model, &expand_home(&output)),
         Command::InstallNvrtc => console::print(&format!("NVRTC is in {}", nvrtc::install()?.display())),
         Command::Completions { shell } => strata_command::print_completions::<Cli>(shell),
     };
@@ -61,7 +61,9 @@ fn explain(arguments: &cli::Explain) -> Result<()> {
 }
 
 fn headers(model: &Path, path: &Path) -> Result<()> {
-    gguf::save_headers(model, path)?;
+    let request = Request::new(Some(model), Settings::default())?;
+    check_output(path, &request.inputs())?;
+    gguf::save_headers(&request.model, path)?;
     let bytes = path.metadata().map_err(|error| Error::file(path, error))?.len();
     console::print(&format!("Wrote {} ({})", path.display(), size(bytes)))
 }

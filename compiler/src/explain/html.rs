@@ -1,7 +1,7 @@
 //! The explanation as one page, with no script and nothing to fetch.
 
 use super::text::Section;
-use super::{Explanation, charts};
+use super::{Explanation, charts, lifetimes};
 use strata_command::Table;
 use strata_command::units::{grouped, size};
 use strata_plan::Plan;
@@ -25,7 +25,7 @@ impl Explanation {
         );
         page += &format!("<dl>{}</dl>\n<h2>Memory</h2>\n{}", self.headlines(), charts::memory_map(&self.ledger));
         page += &charts::experts_by_context(plan, &self.ledger).unwrap_or_default();
-        page += &charts::lifetimes(plan, self.layer).unwrap_or_default();
+        page += &lifetimes::figure(plan, self.layer).unwrap_or_default();
         for Section { title, remark, table: rows } in self.details() {
             page += &format!("<h2>{}</h2>\n<p>{}</p>\n{}", escape(&title), escape(&remark), table(&rows));
         }
@@ -33,12 +33,13 @@ impl Explanation {
     }
 
     fn headlines(&self) -> String {
-        let mut figures = vec![("Context", format!("{} tokens", grouped(self.ctx)))];
-        figures.push(("Decode speed limit", format!("{} tokens/s", grouped(self.speed[0].tokens_per_second as u64))));
+        let limit = if self.expert_tiers.is_some() { "Decode limit, with no misses" } else { "Decode limit" };
+        let speed = format!("{} tokens/s", grouped(self.speed[0].tokens_per_second as u64));
+        let mut figures = vec![("Context, in tokens", grouped(self.ctx)), (limit, speed)];
         if let Some(tiers) = &self.expert_tiers {
             figures.push(("Experts in VRAM", format!("{} of {}", grouped(tiers.slots), grouped(tiers.experts))));
         }
-        figures.push(("Weights on disk", size(self.ledger.disk.planned_bytes)));
+        figures.push(("Weight files", size(self.ledger.disk.planned_bytes)));
         figures.iter().map(|(name, value)| format!("<div><dt>{name}</dt><dd>{value}</dd></div>")).collect()
     }
 }

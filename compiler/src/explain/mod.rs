@@ -2,6 +2,7 @@
 
 mod charts;
 mod html;
+mod lifetimes;
 mod speed;
 mod text;
 
@@ -10,7 +11,7 @@ use crate::ledger::Ledger;
 use crate::{Error, Result, machine};
 use serde::Serialize;
 use speed::{Speed, speed, traffic};
-use strata_plan::{Action, Plan, Program, ProgramKind, Queue};
+use strata_plan::{Action, Kernel, Plan, Program, ProgramKind, Queue};
 
 #[derive(Serialize)]
 pub struct Explanation {
@@ -66,6 +67,8 @@ struct KernelLine {
     registers: u32,
     shared_bytes: u64,
     local_bytes: u32,
+    /// The programs that launch it: `window 4`, `chunk`.
+    used_by: Vec<String>,
 }
 
 impl Explanation {
@@ -81,7 +84,7 @@ impl Explanation {
             let operation = &decode.operations[step.operation? as usize];
             (operation.layer == Some(layer)).then(|| step_line(plan, decode, index, &operation.name))
         });
-        let kernels = plan.kernels.iter().map(|kernel| KernelLine {
+        let kernels = plan.kernels.iter().zip(users(plan)).map(|(kernel, used_by)| KernelLine {
             name: kernel.name.clone(),
             variant: kernel.variant.clone(),
             arch: format!("sm_{}", kernel.arch),
@@ -89,6 +92,7 @@ impl Explanation {
             registers: kernel.resources.registers,
             shared_bytes: kernel.shared_bytes(),
             local_bytes: kernel.resources.local_bytes,
+            used_by,
         });
         let mut kernels: Vec<KernelLine> = kernels.collect();
         kernels.sort_by(|a, b| (&a.name, &a.variant).cmp(&(&b.name, &b.variant)));
@@ -119,13 +123,34 @@ impl Explanation {
     }
 }
 
+/// For each kernel, the programs that launch it.
+fn users(plan: &Plan) -> Vec<Vec<String>> {
+    let mut users = vec![Vec::new(); plan.kernels.len()];
+    for program in &plan.programs {
+        let name = match program.kind {
+            ProgramKind::Window => format!("window {}", program.capacity),
+            kind => kind.name().into(),
+        };
+        for step in &program.steps {
+            if let Action::Launch(launch) = &step.action
+                && !users[launch.kernel as usize].contains(&name)
+            {
+                users[launch.kernel as usize].push(name.clone());
+            }
+        }
+    }
+    users
+}
+
 fn step_line(plan: &Plan, program: &Program, index: usize, operation: &str) -> StepLine {
     let step = &program.steps[index];
     let (action, grid) = match &step.action {
         Action::Launch(launch) => {
-            let kernel = &plan.kernels[launch.kernel as usize];
-            (format!("{} ({})", kernel.name, kernel.variant), Some(launch.grid.map(|count| count.at(1))))
+            let Kernel { name, variant, .. } = &plan.kernels[launch.kernel as usize];
+            let action = if variant.is_empty() { name.clone() } else { format!("{name} ({variant})") };
+            (action, Some(launch.grid.map(|count| count.at(1))))
         }
+
         Action::Host => ("CPU code".into(), None),
         Action::Experts(kind) => (format!("{kind:?} experts, on the host").to_lowercase(), None),
         other => (format!("{other:?}").to_lowercase(), None),

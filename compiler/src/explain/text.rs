@@ -41,23 +41,32 @@ impl Explanation {
             let kind = line.kind.name().into();
             programs.row([kind, grouped(line.capacity), line.operations.to_string(), line.steps.to_string()]);
         }
-        let mut steps = Table::new("rllrrl", ["step", "operation", "queue", "traffic", "grid", "action"]);
+        // On a CPU, the last three are the same for every step.
+        let heading = ["step", "operation", "traffic", "queue", "grid", "action"];
+        let mut steps = if self.ledger.devices.is_empty() {
+            Table::new("rlr", heading[..3].to_vec())
+        } else {
+            Table::new("rlrlrl", heading)
+        };
         for line in &self.steps {
             let grid = line.grid.map_or("-".into(), |[x, y, z]| format!("{x} x {y} x {z}"));
             let (operation, queue, action) = (line.operation.clone(), line.queue.clone(), line.action.clone());
-            steps.row([line.index.to_string(), operation, queue, size(line.traffic_bytes), grid, action]);
+            let cells = [line.index.to_string(), operation, size(line.traffic_bytes), queue, grid, action];
+            steps.row(cells.into_iter().take(steps.alignment.len()));
         }
-        let mut kernels = Table::new("lrrrrl", ["kernel", "threads", "registers", "shared", "local", "variant"]);
+        let mut kernels =
+            Table::new("lrrrrll", ["kernel", "threads", "registers", "shared", "local", "used by", "variant"]);
         for line in &self.kernels {
             let (threads, registers) = (line.threads.to_string(), line.registers.to_string());
             let (shared, local) = (size(line.shared_bytes), size(line.local_bytes.into()));
-            kernels.row([line.name.clone(), threads, registers, shared, local, line.variant.clone()]);
+            let used_by = line.used_by.join(", ").replace(", window", ",");
+            kernels.row([line.name.clone(), threads, registers, shared, local, used_by, line.variant.clone()]);
         }
         let sections = [
             ("Decode speed limit".into(), format!("From {bandwidth} alone, with no speculation{hits}."), speed),
             ("Files".into(), "Paths are relative to the plan.".into(), files),
             ("Programs".into(), String::new(), programs),
-            (format!("Layer {}, decoding one token", self.layer), "--layer shows another.".into(), steps),
+            (format!("Layer {}, decoding one token", self.layer), "For another layer, pass --layer N.".into(), steps),
             (
                 "Kernels".into(),
                 "Shared memory is for a block; registers and local memory are for a thread.".into(),

@@ -26,7 +26,7 @@ impl Ledger {
         } else {
             columns.push(("RAM".into(), together));
         }
-        columns.extend([("pinned RAM".into(), self.pinned.clone()), ("disk".into(), self.disk.clone())]);
+        columns.extend([("pinned part".into(), self.pinned.clone()), ("disk".into(), self.disk.clone())]);
         columns.retain(|(_, pool)| pool.planned_bytes > 0);
         columns
     }

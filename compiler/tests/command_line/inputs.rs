@@ -63,11 +63,13 @@ fn an_output_never_replaces_an_input_or_weights() {
     folder.fails(&format!("build --gpu none -o {}", SHARDS[0]), 2, "is also an input");
     folder.fails(&format!("build --gpu none -o {}", SHARDS[1]), 2, "would replace a GGUF");
     folder.fails("build --gpu none -o .", 2, "not a plain file");
+    folder.fails("build --gpu none -o plans/", 2, "not a plain file");
     folder.fails(&format!("build --gpu none -o {DRAFT}/plan.sp"), 3, "cannot be written");
     assert_eq!(folder.names().len(), 3);
 
     ["strata.toml", "old.pack"].into_iter().for_each(|name| folder.write(name, ""));
     folder.fails("build --gpu none -o strata.toml", 2, "is also an input");
+    folder.fails("headers . -o strata.toml", 2, "is also an input");
     folder.fails("build --gpu none -o old.pack", 2, "would replace a weight pack");
     folder.fails(&format!("headers {} -o {}", SHARDS[0], SHARDS[1]), 2, "is also an input");
 }
