@@ -28,7 +28,7 @@ struct Piece<'a> {
 pub fn make_room(plan: &Plan, gpus: &Gpus, files: &[OpenFile]) -> Result<()> {
     for (device, _) in gpus.cards.iter().enumerate().filter(|(_, card)| card.info.integrated) {
         if gpus.free_bytes(device as u32)? < plan.bytes_in(Place::Gpu { device: device as u32 }) {
-            files.iter().for_each(|each| strata_system::drop_file_cache(&each.file, 0..each.mapping.len() as u64));
+            files.iter().for_each(|each| strata_system::drop_file_cache(&each.file));
         }
     }
     Ok(())

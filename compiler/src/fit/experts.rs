@@ -152,7 +152,7 @@ impl ExpertTiers {
             grouped(self.slots),
             grouped(self.experts),
             100.0 * share,
-            100.0 * expected_hit_rate(share)
+            100.0 * expected_hit_rate(share).min(if share < 1.0 { 0.99 } else { 1.0 })
         )];
         if self.pageable_bytes > 0 {
             notes.push(format!(

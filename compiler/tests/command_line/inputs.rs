@@ -71,7 +71,7 @@ fn an_output_never_replaces_an_input_or_weights() {
     folder.fails("build --gpu none -o strata.toml", 2, "is also an input");
     folder.fails("headers . -o strata.toml", 2, "is also an input");
     folder.fails("build --gpu none -o old.pack", 2, "would replace a weight pack");
-    folder.fails(&format!("headers {} -o {}", SHARDS[0], SHARDS[1]), 2, "is also an input");
+    folder.fails(&format!("headers {} -o {}", SHARDS[0], SHARDS[1]), 2, "would replace a GGUF");
 }
 
 #[test]

@@ -8,6 +8,7 @@ mod inputs;
 mod plans;
 
 use serde_json::Value;
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use tempfile::TempDir;
@@ -112,13 +113,15 @@ fn version_completions_and_catalogue_need_no_model() {
 }
 
 #[test]
-fn the_manual_lists_every_flag() {
+fn the_manual_and_the_help_have_the_same_flags() {
+    let flags = |text: &str| -> BTreeSet<String> {
+        let words = text.split(|c: char| !c.is_alphanumeric() && c != '-');
+        let flags = words.filter_map(|word| word.strip_prefix("--"));
+        flags.filter(|flag| flag.starts_with(char::is_alphabetic) && *flag != "help").map(String::from).collect()
+    };
     let manual = std::fs::read_to_string(repository().join("docs/command-line.md")).unwrap();
+    let section = manual.split("\n## ").find(|section| section.starts_with("stratac\n")).unwrap();
     let folder = Folder(tempfile::tempdir().unwrap());
-    for command in ["build", "fit", "check", "explain", "gpus", "headers"] {
-        let help = folder.succeeds(&format!("{command} --help"));
-        for flag in help.split([' ', '\n', '[']).filter(|word| word.starts_with("--") && *word != "--help") {
-            assert!(manual.contains(flag), "docs/command-line.md lacks {flag}");
-        }
-    }
+    let commands = ["build", "fit", "check", "explain", "gpus", "headers"];
+    assert_eq!(flags(section), flags(&commands.map(|command| folder.succeeds(&format!("{command} --help"))).concat()));
 }

@@ -1,3 +1,5 @@
+//! The calls for Linux.
+
 #[path = "linux_ram.rs"]
 mod linux_ram;
 #[path = "linux_stop.rs"]
@@ -45,14 +47,10 @@ pub fn write_at(file: &File, bytes: &[u8], offset: u64) -> io::Result<()> {
     file.write_all_at(bytes, offset)
 }
 
-/// Hints that a range which has been read will not be read again, so its cached pages may go.
-pub fn drop_file_cache(file: &File, range: Range<u64>) {
-    if let (Ok(start), Ok(end)) = (i64::try_from(range.start), i64::try_from(range.end))
-        && start < end
-    {
-        // SAFETY: the descriptor is open, and the call touches no memory.
-        unsafe { libc::posix_fadvise(file.as_raw_fd(), start, end - start, libc::POSIX_FADV_DONTNEED) };
-    }
+/// Hints that the file's cached pages may go.
+pub fn drop_file_cache(file: &File) {
+    // SAFETY: the descriptor is open, and the call touches no memory.
+    unsafe { libc::posix_fadvise(file.as_raw_fd(), 0, 0, libc::POSIX_FADV_DONTNEED) };
 }
 
 /// The cores that the calling thread may run on.

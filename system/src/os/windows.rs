@@ -1,3 +1,5 @@
+//! The calls for Windows.
+
 #[path = "windows_stop.rs"]
 pub mod stop;
 
@@ -65,7 +67,7 @@ fn repeat(total: usize, stalled: io::ErrorKind, mut step: impl FnMut(usize) -> i
 }
 
 /// Does nothing: Windows has no such hint, and gives up standby pages by itself.
-pub fn drop_file_cache(_file: &File, _range: Range<u64>) {}
+pub fn drop_file_cache(_file: &File) {}
 
 /// The cores that the calling thread may run on, within its processor group of at most 64 logical CPUs.
 pub(crate) fn cores() -> Vec<Core> {
