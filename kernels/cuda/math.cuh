@@ -12,6 +12,8 @@ constexpr u32 divide_up(u32 a, u32 b) { return (a + b - 1) / b; }
 template <bool FIRST, class A, class B> struct Choose { using Type = A; };
 template <class A, class B> struct Choose<false, A, B> { using Type = B; };
 template <bool FIRST, class A, class B> using Either = typename Choose<FIRST, A, B>::Type;
+template <class A, class B> constexpr bool SAME = false;
+template <class A> constexpr bool SAME<A, A> = true;
 
 DEVICE u32 lane() { return thread_index() % 32; }
 DEVICE u32 warp() { return thread_index() / 32; }
@@ -32,6 +34,12 @@ template <u32 LANES = 32> DEVICE float sum_lanes(float value) {
 template <u32 LANES = 32> DEVICE float max_lanes(float value) {
     UNROLL for (u32 mask = LANES / 2; mask; mask /= 2) value = maximum(value, exchange(value, mask));
     return value;
+}
+
+template <u32 COUNT> DEVICE float sum_strided(const float* values, u32 stride) {
+    float sums[4] = {};
+    UNROLL for (u32 i = 0; i < COUNT; ++i) sums[i % 4] = i < 4 ? values[i * stride] : sums[i % 4] + values[i * stride];
+    return sums[0] + sums[1] + (sums[2] + sums[3]);
 }
 
 // `room` holds WARPS floats, and may be used again at once.

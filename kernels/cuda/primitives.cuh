@@ -96,6 +96,8 @@ DEVICE u32 mask_and_fill(u32 value, u32 mask, u32 fill) {
 
 // A constant that the assembler will keep in a register, and not make anew before each use. Blocks have no y.
 DEVICE u32 in_register(u32 constant) { return constant + threadIdx.y; }
+// Keeps the compiler from putting off the work that gives `value`.
+DEVICE void compute_by_now(u32& value) { asm volatile("" : "+r"(value)); }
 
 DEVICE float as_float(u32 bits) { return __uint_as_float(bits); }
 DEVICE u32 as_bits(float value) { return __float_as_uint(value); }
@@ -107,7 +109,11 @@ DEVICE float exponential(float value) {
 DEVICE float logarithm(float value) { return logf(value); }
 DEVICE float log_one_plus(float value) { return log1pf(value); }
 DEVICE float square_root(float value) { return sqrtf(value); }
-DEVICE float inverse_root(float value) { return rsqrtf(value); }
+DEVICE float inverse_root(float value) {
+    float result;
+    asm("rsqrt.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(value));
+    return result;
+}
 DEVICE float divide_roughly(float a, float b) {
     float inverse;
     asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(b));

@@ -12,8 +12,8 @@ struct Choice {
 DEVICE Choice choose_experts(Memory& memory, u32 token) {
     constexpr u32 HELD = divide_up(EXPERTS, 32);
     u64* winners = shared_at<u64>(ROUTING_AT) + warp() * ((EXPERTS + 67) / 2 * 2);
-    u32* bests = (u32*)(winners + 32);
-    u32* count = bests + 32;
+    float* bests = (float*)(winners + 32);
+    u32* count = (u32*)(bests + 32);
     u64* candidates = winners + 50;
     const auto logit_of = [&](u32 expert) { return memory.load<float>(ROUTER_LOGITS, token * EXPERTS + expert); };
     float logits[HELD], largest[2] = {LOWEST, LOWEST};
@@ -21,16 +21,17 @@ DEVICE Choice choose_experts(Memory& memory, u32 token) {
         logits[i] = 32 * i + lane() < EXPERTS ? logit_of(32 * i + lane()) : LOWEST;
         largest[i % 2] = maximum(largest[i % 2], logits[i]);
     }
-    const u32 best = sort_key(maximum(largest[0], largest[1]));
+    const float best = maximum(largest[0], largest[1]);
     bests[lane()] = best;
     if (lane() == 0) *count = 0;
     sync_warp();
-    u32 reaching = 0;
+    // Counted in floats, which the compiler may not turn into one long chain.
+    Floats reaching{};
     UNROLL for (u32 i = 0; i < 8; ++i) {
-        const auto four = ((const Vector<u32, 4>*)bests)[i];
-        reaching += (four[0] >= best) + (four[1] >= best) + (four[2] >= best) + (four[3] >= best);
+        const Floats four = ((const Floats*)bests)[i];
+        UNROLL for (u32 j = 0; j < 4; ++j) reaching[j] += four[j] >= best ? 1.0f : 0.0f;
     }
-    const u32 bar_key = warp_max_unsigned(reaching >= USED ? best : 0);
+    const u32 bar_key = warp_max_unsigned(reaching[0] + reaching[1] + (reaching[2] + reaching[3]) >= USED ? sort_key(best) : 0);
     const float bar = from_sort_key(bar_key > sort_key(LOWEST) ? bar_key : 0);
     // A logit that is not a number stays in, and the key 0 is a bar that is not one, so there are always enough.
     Either<(HELD > 32), u64, u32> own = 0;

@@ -39,6 +39,7 @@ DEVICE u32 atomic_exchange_if_zero(u32* address, u32 value) {
 }
 
 DEVICE u32 in_register(u32 constant) { return constant; }
+DEVICE void compute_by_now(u32&) {}
 
 // The host cannot run beside an emulated kernel. So a kernel that waits for it gives up, and starts again when the host
 // next asks after its stream. Only if that keeps happening does time pass.

@@ -11,9 +11,11 @@ ENTRY {
     const u32 tile = block_x() * WARPS + warp();
     const Place gate{WEIGHTS, batch.blob}, up{present(BATCHES) ? WEIGHTS : UP_WEIGHTS, batch.blob + UP_AT};
     const float gate_factor = factor_of<Gate>(memory, gate), up_factor = factor_of<Up>(memory, up);
-    Activations<Gate::COLUMNS> activations(memory, INPUT, batch.count, [&](u32 token) {
-        return present(BATCHES) ? batch.pick(memory, token) / USED : batch.first + token;
-    });
+    const auto picked = [&](u32 token) { return batch.pick(memory, token) / USED; };
+    auto activations = [&] {
+        if constexpr (present(BATCHES)) return start_activations<Gate::COLUMNS>(memory, INPUT, batch.count, picked);
+        else return start_activations<Gate::COLUMNS>(memory, INPUT, batch.count, InOrder{batch.first});
+    }();
     Sums sums;
     multiply_panel<Gate, Up>(sums, activations, {memory, gate, tile}, {memory, up, tile}, tile >= TILES_OF<Gate>);
     if (tile >= TILES_OF<Gate>) return;

@@ -6,7 +6,7 @@ ENTRY {
     start_codebooks<Down, Inject>();
     memory.wait();
     const u32 first = block_y() * TOKENS, count = smaller(TOKENS, memory.control.tokens - first), tile = 2 * (block_x() * WARPS + warp());
-    Activations<Down::COLUMNS> activations(memory, NORMALISED, count, [&](u32 token) { return first + token; });
+    auto activations = start_activations<Down::COLUMNS>(memory, NORMALISED, count, InOrder{first});
     Sums sums;
     if (present(INJECT) && tile == TILES_OF<Down>) {
         const float factor = factor_of<Inject>(memory, {INJECT}) / STREAMS;

@@ -1,54 +1,66 @@
 // The core of every product of a prompt chunk. A block takes TOKENS rows of activations through shared memory, 128
 // columns at a time. Each warp takes two tiles of weights straight into registers, and decodes them once for all tokens.
 #pragma once
+#include "chunk/staged_rows.cuh"
 #include "matrix.cuh"
 
 constexpr u32 BUNDLES = TOKENS / 8;
 // [tile][bundle of 8 tokens][fragment].
 using Sums = Floats[2][BUNDLES];
 
-// Copies the activations. A row's sixteen pieces are reordered so that neither copying nor reading meets a bank twice.
-template <u32 COLUMNS> class Activations {
+// Rows that follow one another from `first`.
+struct InOrder {
+    u32 first;
+
+    DEVICE u32 operator()(u32 token) const { return first + token; }
+};
+
+// The activations, on their way through STAGES stages.
+template <u32 COLUMNS, class RowOf> class Activations {
   public:
     // `row_of(token)` is the token's row in the argument, for the first `count` tokens; the rest are zero.
-    template <class RowOf> DEVICE Activations(Memory& memory, u32 argument, u32 count, RowOf row_of)
-        : count(count), memory(memory), argument(argument) {
-        UNROLL for (u32 round = 0; round < ROUNDS; ++round)
-            starts[round] = token_of(round) < count ? 2 * (row_of(token_of(round)) * COLUMNS + column()) : 0;
-        UNROLL for (u32 step = 0; step + 1 < STAGES; ++step) start(step);
+    DEVICE Activations(Memory& memory, u32 argument, u32 count, RowOf row_of) : count(count), memory(memory), argument(argument) {
+        UNROLL for (u32 round = 0; round < STARTS; ++round)
+            starts[round] = 2 * ((copied_token(round) < count ? row_of(copied_token(round)) : 0) * COLUMNS + copied_column());
+        UNROLL for (u32 step = 0; step + 1 < STAGES; ++step) {
+            start(step);
+            turn();
+        }
     }
 
-    // Returns once the step's columns are there, for the whole block.
-    DEVICE const Pairs* take(u32 step) {
+    // Returns once the next step's columns are there, for the whole block.
+    DEVICE void take() {
         wait_for_copies<STAGES - 2>();
         sync_block();
-        start(step + STAGES - 1);
-        return stage(step) + operand_lane() / 4 * 16 + operand_lane() % 4;
     }
 
-    static DEVICE Pairs fragment(const Pairs* taken, u32 bundle, u32 piece) { return taken[128 * bundle + 4 * (piece ^ operand_lane() / 4 % 2)]; }
+    // Between take() and turn(): copies the columns of a later step to the stage that is free.
+    DEVICE void start(u32 step) {
+        copy_rows(memory, argument, STAGES_AT + free, 128 * step + copied_column() < COLUMNS ? count : 0, [&](u32 round) {
+            return (IN_ORDER ? starts[0] + 2ull * round * ROUND_TOKENS * COLUMNS : starts[round % STARTS]) + 256ull * step;
+        });
+        close_copy_batch();
+    }
+
+    DEVICE Pairs fragment(u32 bundle, u32 piece) const { return staged_fragment(STAGES_AT + after(free), bundle, piece); }
+
+    DEVICE void turn() { free = after(free); }
 
     const u32 count;
 
   private:
-    static constexpr u32 ROUNDS = divide_up(16 * TOKENS, THREADS);
+    static constexpr bool IN_ORDER = SAME<RowOf, InOrder>;
+    static constexpr u32 STARTS = IN_ORDER ? 1 : COPY_ROUNDS, STAGE_BYTES = 256 * TOKENS;
     Memory& memory;
     const u32 argument;
-    u32 starts[ROUNDS];
+    u32 starts[STARTS], free = 0;
 
-    static DEVICE u32 token_of(u32 round) { return round * (THREADS / 16) + thread_index() / 16; }
-    static DEVICE u32 column() { return lane() % 4 * 32 + (lane() / 4 % 4 ^ lane() / 16) * 8; }
-    static DEVICE Pairs* stage(u32 step) { return shared_at<Pairs>(STAGES_AT) + step % STAGES * 16 * TOKENS; }
-
-    DEVICE void start(u32 step) {
-        if (128 * step < COLUMNS)
-            UNROLL for (u32 round = 0; round < ROUNDS; ++round)
-                if (16 * TOKENS % THREADS == 0 || token_of(round) < TOKENS)
-                    memory.copy_to_shared(stage(step) + round * THREADS + thread_index(), argument, starts[round] + 256 * step,
-                                          token_of(round) < count && (COLUMNS % 128 == 0 || 128 * step + column() < COLUMNS));
-        close_copy_batch();
-    }
+    static DEVICE u32 after(u32 stage) { return stage == (STAGES - 1) * STAGE_BYTES ? 0 : stage + STAGE_BYTES; }
 };
+
+template <u32 COLUMNS, class RowOf> DEVICE auto start_activations(Memory& memory, u32 argument, u32 count, RowOf row_of) {
+    return Activations<COLUMNS, RowOf>(memory, argument, count, row_of);
+}
 
 // One tile's weights, loaded a step ahead of their use.
 template <class M> class TileStream {
@@ -57,16 +69,20 @@ template <class M> class TileStream {
         next.load(this->tile, group_at(0));
     }
 
+    // Comes before a step's barrier, which keeps the assembler from putting the loads off until the step's end.
+    DEVICE void begin(u32 step) {
+        if constexpr (!Slot<M>::IS_FLOAT) {
+            current = next;
+            next.load(tile, group_at(step + 1));
+        }
+    }
+
     DEVICE void fragments(u32 (&a)[2][4], u32 step, u32 piece) {
         if constexpr (Slot<M>::IS_FLOAT) {
             // Too large to hold twice, so each piece is replaced as it is used.
             next.fragments(a, 0, piece);
             next.load_lines(tile, group_at(step + 1), piece * M::CODE_LINES / 4, M::CODE_LINES / 4);
         } else {
-            if (piece == 0) {
-                current = next;
-                next.load(tile, group_at(step + 1));
-            }
             current.fragments(a, group_at(step), piece);
         }
     }
@@ -75,30 +91,36 @@ template <class M> class TileStream {
     const StoredTile tile;
     Slot<M> current, next;
 
-    static DEVICE u32 group_at(u32 step) { return smaller(4 * step + operand_lane() % 4, GROUPS_OF<M> - 1); }
+    static DEVICE u32 group_at(u32 step) {
+        const u32 t = operand_lane() % 4;
+        return GROUPS_OF<M> % 4 ? smaller(4 * step + t, GROUPS_OF<M> - 1) : 4 * smaller(step, STEPS_OF<M> - 1) + t;
+    }
 };
 
-template <u32 USED_BUNDLES, class First, class Second>
-DEVICE void multiply_bundles(Sums& sums, Activations<First::COLUMNS>& activations, TileStream<First>& first, TileStream<Second>& second) {
+template <u32 USED_BUNDLES, class Input, class First, class Second>
+DEVICE void multiply_bundles(Sums& sums, Input& activations, TileStream<First>& first, TileStream<Second>& second) {
     Accumulator<> products[2][BUNDLES];
     NO_UNROLL for (u32 step = 0; step < STEPS_OF<First>; ++step) {
-        const Pairs* taken = activations.take(step);
+        if (USED_BUNDLES) first.begin(step), second.begin(step);
+        activations.take();
+        activations.start(step + STAGES - 1);
         UNROLL for (u32 piece = 0; piece < (USED_BUNDLES ? 4 : 0); ++piece) {
             u32 a[2][2][4];
             first.fragments(a[0], step, piece);
             second.fragments(a[1], step, piece);
             UNROLL for (u32 bundle = 0; bundle < USED_BUNDLES; ++bundle) {
-                const Pairs b = activations.fragment(taken, bundle, piece);
+                const Pairs b = activations.fragment(bundle, piece);
                 UNROLL for (u32 i = 0; i < 4; ++i) products[i % 2][bundle].add(a[i % 2][i / 2], b[i / 2 * 2], b[i / 2 * 2 + 1]);
             }
         }
+        activations.turn();
     }
     UNROLL for (u32 i = 0; i < 2 * BUNDLES; ++i) sums[i % 2][i / 2] = i / 2 < USED_BUNDLES ? products[i % 2][i / 2].sums() : Floats{};
 }
 
 // The whole block calls this, the warps without tiles (`idle`) too, since they share the copying.
-template <class First, class Second>
-DEVICE void multiply_panel(Sums& sums, Activations<First::COLUMNS>& activations, TileStream<First> first, TileStream<Second> second, bool idle) {
+template <class First, class Second, class Input>
+DEVICE void multiply_panel(Sums& sums, Input& activations, TileStream<First> first, TileStream<Second> second, bool idle) {
     if (idle) multiply_bundles<0>(sums, activations, first, second);
     else if (RAGGED && activations.count <= TOKENS / 2) multiply_bundles<BUNDLES / 2>(sums, activations, first, second);
     else multiply_bundles<BUNDLES>(sums, activations, first, second);

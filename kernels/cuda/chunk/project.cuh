@@ -11,7 +11,7 @@ ENTRY {
     const u32 tile = 2 * (block_x() * WARPS + warp());
     const Place matrix{WEIGHTS, batch.blob + MATRIX_AT};
     const float factor = SCALE * factor_of<Weights>(memory, matrix);
-    Activations<Weights::COLUMNS> activations(memory, INPUT, batch.count, [&](u32 token) { return batch.first + token; });
+    auto activations = start_activations<Weights::COLUMNS>(memory, INPUT, batch.count, InOrder{batch.first});
     u32* picks = shared_at<u32>(PICKS_AT);
     float* weights = shared_at<float>(PICKS_AT) + TOKENS;
     if constexpr (present(BATCHES))

@@ -1,31 +1,28 @@
-// Down of the routed experts and of the dense network, summed into the residual. A block takes a run of tiles for one
+// Down of the routed experts and of the dense network, summed into the residual. A block takes a tile for one
 // token, and a warp each network.
 #include "window/slots.cuh"
 #include "window/strip.cuh"
 #include "window/update.cuh"
 
-constexpr u32 TILES = larger(RUN, 1);
-
-DEVICE u32 own_tiles() { return TILES == 1 ? 1 : smaller(TILES, WIDTH / 16 - block_x() * TILES); }
-DEVICE float* own_sums() { return shared_at<float>(SUMS_AT) + 16 * TILES * warp(); }
+DEVICE float* own_sums() { return shared_at<float>(SUMS_AT) + 16 * warp(); }
 
 template <class M> DEVICE auto start(Memory& memory, Place matrix) {
-    u8* room = shared_at<u8>(STAGED_AT) + warp() * RUN * StagedWeights<Down, 32>::STRIDE;
-    return start_weights<M, STEPS_OF<M>, RUN, 32>(memory, matrix, block_x() * TILES, own_tiles(), {0}, room);
+    u8* room = shared_at<u8>(STAGED_AT) + warp() * StagedWeights<Down, 32>::BYTES;
+    return start_weights<M, STEPS_OF<M>, STAGED, 32>(memory, matrix, block_x(), {0}, room);
 }
 
 template <class M, class Weights> DEVICE void multiply(Memory& memory, Weights& weights, u32 hidden, u32 row) {
     Strip<M, STEPS_OF<M>, 1> strip({0}, [&](u32, u32 column) { return memory.load_halves(hidden, row * M::COLUMNS + column); });
     wait_for_copies<0>();
     sync_warp();
-    strip.multiply(weights, own_tiles(), own_sums());
+    strip.multiply(weights, own_sums());
 }
 
 ENTRY {
     Memory memory(parameters);
     const u32 token = block_y(), rank = warp();
     float* weights = shared_at<float>(WEIGHTS_AT);
-    TileUpdate<TILES, 1> update(memory, token, block_x() * TILES);
+    TileUpdate<1> update(memory, token, block_x());
     float weight = 0;
     stage_codebooks<Down, DenseDown>();
     if (present(DENSE_DOWN) && rank == USED) {
@@ -45,15 +42,15 @@ ENTRY {
             auto expert = start<Down>(memory, matrix);
             multiply<Down>(memory, expert, HIDDEN, token * USED + rank);
             weight = routed_weight * factor_of<Down>(memory, matrix);
-        } else {
-            for (u32 i = lane(); i < 16 * TILES; i += 32) own_sums()[i] = 0;
+        } else if (lane() < 16) {
+            own_sums()[lane()] = 0;
         }
     }
     if (lane() == 0) weights[warp()] = weight;
     sync_block();
     update.add([&](u32 index) {
         float sum = 0;
-        UNROLL for (u32 network = 0; network < WARPS; ++network) sum += weights[network] * shared_at<float>(SUMS_AT)[16 * TILES * network + index];
+        UNROLL for (u32 network = 0; network < WARPS; ++network) sum += weights[network] * shared_at<float>(SUMS_AT)[16 * network + index];
         return sum;
     });
 }

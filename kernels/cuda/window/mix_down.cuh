@@ -8,10 +8,11 @@ template <class M> DEVICE void slice_product(Memory& memory, u32 matrix, u32 til
     const u32 own = stream * WIDTH + first + 4 * lane();
     const bool inside = first + 4 * lane() < WIDTH;
     const Columns<M> columns{(stream * WIDTH + first) / 32, (stream + 1) * WIDTH / 32};
-    HeldWeights<M, 1> weights(memory, {matrix}, tile, columns);
+    HeldWeights<M, 1> held(memory, {matrix}, tile, columns);
     const Floats gain = inside ? memory.load<float, 4>(GAIN, own) : Floats{};
     const float factor = factor_of<M>(memory, {matrix});
     stage_codebooks<M>();
+    auto weights = decode_early(held);
     memory.wait();
 
     constexpr u32 STAGED_ROW = 128 + 8;
@@ -30,7 +31,7 @@ template <class M> DEVICE void slice_product(Memory& memory, u32 matrix, u32 til
     }
     sync_warp();
     Strip<M, 1, TOKENS> strip(columns, [&](u32 token, u32 column) { return *(Pairs*)(staged + token * STAGED_ROW + (column - stream * WIDTH - first)); });
-    strip.multiply(weights, 1, sums + warp() * TOKENS * 16);
+    strip.multiply(weights, sums + warp() * TOKENS * 16);
     sync_block();
 
     for (u32 i = thread_index(); i < 16 * TOKENS; i += THREADS) {

@@ -10,11 +10,12 @@ ENTRY {
     const u32 own_token = thread_index() / 16, own_column = 16 * block_x() + thread_index() % 16;
     const bool writes = thread_index() < OUTPUTS;
     const Columns<Up> columns{warp() % PARTS * STEPS * 4};
-    HeldWeights<Up, STEPS> weights(memory, {UP}, warp() / PARTS * (WIDTH / 16) + block_x(), columns);
+    HeldWeights<Up, STEPS> held(memory, {UP}, warp() / PARTS * (WIDTH / 16) + block_x(), columns);
     const float factor = factor_of<Up>(memory, {UP});
     float gain[STREAMS], x[STREAMS];
     if (writes) UNROLL for (u32 stream = 0; stream < STREAMS; ++stream) gain[stream] = memory.load<float>(GAIN, stream * WIDTH + own_column);
     stage_codebooks<Up>();
+    auto weights = decode_early(held);
     memory.wait();
     if (writes)
         UNROLL for (u32 stream = 0; stream < STREAMS; ++stream)
@@ -46,7 +47,7 @@ ENTRY {
     }
     sync_block();
     Strip<Up, STEPS, TOKENS> strip(columns, [&](u32 token, u32 column) { return *(Pairs*)(staged + token * STAGED_ROW + column); });
-    strip.multiply(weights, 1, sums + warp() * OUTPUTS);
+    strip.multiply(weights, sums + warp() * OUTPUTS);
     sync_block();
     if (!writes) return;
     float mean = 0;

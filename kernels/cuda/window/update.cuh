@@ -1,14 +1,14 @@
-// Adds a run of tiles of results to every stream of the residual. The old values are asked for early, to arrive meanwhile.
+// Adds a tile of results to every stream of the residual. The old values are asked for early, to arrive meanwhile.
 #pragma once
 #include "math.cuh"
 
-template <u32 TILES, u32 TOKENS> class TileUpdate {
+template <u32 TOKENS> class TileUpdate {
   public:
-    DEVICE TileUpdate(Memory& memory, u32 first_token, u32 first_tile) : memory(memory), first_token(first_token), first_tile(first_tile) {}
+    DEVICE TileUpdate(Memory& memory, u32 first_token, u32 tile) : memory(memory), first_token(first_token), tile(tile) {}
 
     DEVICE void load() {
         each([&](u32 round, u32 stream, u32 column) {
-            before[round] = memory.load<float>(RESIDUAL, stream * WIDTH + 16 * first_tile + column);
+            before[round] = memory.load<float>(RESIDUAL, stream * WIDTH + 16 * tile + column);
             weight[round] = present(STREAM_WEIGHTS) ? memory.load<float>(STREAM_WEIGHTS, stream) : 1;
         });
     }
@@ -16,21 +16,21 @@ template <u32 TILES, u32 TOKENS> class TileUpdate {
     // `result(index)`, by token and then column.
     template <class Result> DEVICE void add(Result result) {
         each([&](u32 round, u32 stream, u32 column) {
-            const float value = result((stream / STREAMS - first_token) * COLUMNS + column);
-            memory.store<float>(RESIDUAL, stream * WIDTH + 16 * first_tile + column, before[round] + UPDATE_SCALE * weight[round] * value);
+            const float value = result((stream / STREAMS - first_token) * 16 + column);
+            memory.store<float>(RESIDUAL, stream * WIDTH + 16 * tile + column, before[round] + UPDATE_SCALE * weight[round] * value);
         });
     }
 
   private:
-    static constexpr u32 COLUMNS = 16 * TILES, COUNT = COLUMNS * STREAMS * TOKENS, ROUNDS = divide_up(COUNT, THREADS);
+    static constexpr u32 COUNT = 16 * STREAMS * TOKENS, ROUNDS = divide_up(COUNT, THREADS);
     Memory& memory;
-    const u32 first_token, first_tile;
+    const u32 first_token, tile;
     float before[ROUNDS], weight[ROUNDS];
 
     template <class Action> DEVICE void each(Action action) {
         UNROLL for (u32 round = 0; round < ROUNDS; ++round) {
             const u32 item = round * THREADS + thread_index();
-            if (item < COUNT && (TILES == 1 || 16 * first_tile + item % COLUMNS < WIDTH)) action(round, first_token * STREAMS + item / COLUMNS, item % COLUMNS);
+            if (item < COUNT) action(round, first_token * STREAMS + item / 16, item % 16);
         }
     }
 };

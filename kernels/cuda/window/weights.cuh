@@ -1,4 +1,4 @@
-// The two ways in which a warp of a window's product gets its weights. Both start loading when they are made, and
+// The ways in which a warp of a window's product gets its weights. They start loading when they are made, and
 // touch only weights, so they may be made before the wait.
 #pragma once
 #include "matrix.cuh"
@@ -18,7 +18,7 @@ template <class M, u32 STEPS> class HeldWeights {
         UNROLL for (u32 step = 0; step < DEPTH; ++step) slots[step].load(this->tile, columns.group_at(step));
     }
 
-    DEVICE const Slot<M>& slot(u32, u32 step) {
+    DEVICE const Slot<M>& slot(u32 step) {
         if (step > 0 && step - 1 + DEPTH < STEPS) slots[(step - 1) % DEPTH].load(tile, columns.group_at(step - 1 + DEPTH));
         return slots[step % DEPTH];
     }
@@ -30,46 +30,62 @@ template <class M, u32 STEPS> class HeldWeights {
     Slot<M> slots[DEPTH];
 };
 
-// A tile in shared memory. Its code lines are turned by their group, so that a quarter of a warp meets no bank twice.
-struct StagedTile {
-    const u8* start;
+// One step of one tile, decoded while the kernel waits. For floats, that takes no more registers than holding it.
+struct DecodedWeights {
+    DecodedSlot step;
 
-    static constexpr u32 place_in_line(u32 pair, u32 group) { return pair ^ group % 4 * 2; }
-    template <u32 COUNT> DEVICE void load(u32 (&words)[COUNT], u32 offset, u32 further = 0) const {
-        const auto loaded = *(const Vector<u32, COUNT>*)(start + offset + further);
-        UNROLL for (u32 i = 0; i < COUNT; ++i) words[i] = loaded[i];
-    }
-    DEVICE u32 two_bytes(u32 offset) const { return *(const u16*)(start + offset); }
+    DEVICE const DecodedSlot& slot(u32) const { return step; }
 };
 
-// A run of tiles through shared memory, which has all their bytes under way at once and costs no registers.
-// COPIERS neighbouring threads share the run; they all wait for their copies and pass a barrier before using it.
+template <class M, u32 STEPS> DEVICE auto decode_early(HeldWeights<M, STEPS> held) {
+    if constexpr (HAS_DEPENDENT_LAUNCH && Slot<M>::IS_FLOAT && STEPS == 1) {
+        DecodedWeights decoded;
+        decoded.step.decode(held.slot(0), 0);
+        return decoded;
+    } else {
+        return held;
+    }
+}
+
+// One tile through shared memory, which has all its bytes under way at once and costs no registers.
+// COPIERS neighbouring threads share it; they all wait for their copies and pass a barrier before using it.
 template <class M, u32 COPIERS> class StagedWeights {
   public:
-    static constexpr u32 STRIDE = divide_up(M::TILE_BYTES, 128) * 128;
+    static constexpr u32 BYTES = divide_up(M::TILE_BYTES, 128) * 128;
 
-    DEVICE StagedWeights(Memory& memory, Place matrix, u32 first_tile, u32 tiles, Columns<M> columns, u8* room) : room(room), columns(columns) {
-        constexpr u32 PIECES = M::TILE_BYTES / 16, CODE_PIECES = M::EXTRA_AT / 16;
+    DEVICE StagedWeights(Memory& memory, Place matrix, u32 tile, Columns<M> columns, u8* room) : room(room), columns(columns) {
+        constexpr u32 PIECES = M::TILE_BYTES / 16, CODE_PIECES = M::EXTRA_AT / 16, GROUP_PIECES = 8 * larger(M::CODE_LINES, 1);
         const u32 copier = thread_index() % COPIERS;
-        NO_UNROLL for (u32 tile = 0; tile < tiles; ++tile) {
-            const u64 source = matrix.offset + (u64)(first_tile + tile) * M::TILE_BYTES + 16 * copier;
-            UNROLL for (u32 first = 0; first < PIECES; first += COPIERS) {
-                constexpr u32 GROUP_PIECES = 8 * larger(M::CODE_LINES, 1);
-                const u32 piece = first + copier, group = (first % (4 * GROUP_PIECES) + copier) / GROUP_PIECES;
-                const u32 place = first + (piece < CODE_PIECES ? StagedTile::place_in_line(copier, group) : copier);
-                if (piece < PIECES) memory.copy_to_shared(room + tile * STRIDE + 16 * place, matrix.argument, source + 16 * first);
-            }
+        const u64 source = matrix.offset + (u64)tile * M::TILE_BYTES + 16 * copier;
+        UNROLL for (u32 first = 0; first < PIECES; first += COPIERS) {
+            const u32 piece = first + copier, group = (first % (4 * GROUP_PIECES) + copier) / GROUP_PIECES;
+            const u32 place = first + (piece < CODE_PIECES ? place_in_line(copier, group) : copier);
+            if (piece < PIECES) memory.copy_to_shared(room + 16 * place, matrix.argument, source + 16 * first);
         }
         close_copy_batch();
     }
 
-    DEVICE Slot<M> slot(u32 tile, u32 step) const {
+    DEVICE Slot<M> slot(u32 step) const {
         Slot<M> loaded;
-        loaded.load(StagedTile{room + tile * STRIDE}, columns.group_at(step));
+        loaded.load(*this, columns.group_at(step));
         return loaded;
     }
+
+    // Code lines are turned by their group, so that a quarter of a warp meets no bank twice.
+    static constexpr u32 place_in_line(u32 pair, u32 group) { return pair ^ group % 4 * 2; }
+    template <u32 COUNT> DEVICE void load(u32 (&words)[COUNT], u32 offset, u32 further = 0) const {
+        const auto loaded = *(const Vector<u32, COUNT>*)(room + offset + further);
+        UNROLL for (u32 i = 0; i < COUNT; ++i) words[i] = loaded[i];
+    }
+    DEVICE u32 two_bytes(u32 offset) const { return *(const u16*)(room + offset); }
 
   private:
     const u8* const room;
     const Columns<M> columns;
 };
+
+template <class M, u32 STEPS, bool STAGED, u32 COPIERS>
+DEVICE auto start_weights(Memory& memory, Place matrix, u32 tile, Columns<M> columns, u8* room) {
+    if constexpr (STAGED) return StagedWeights<M, COPIERS>(memory, matrix, tile, columns, room);
+    else return HeldWeights<M, STEPS>(memory, matrix, tile, columns);
+}

@@ -4,7 +4,7 @@ use super::kernel::{Kernel, product_flops};
 use super::lowering::Lowering;
 use super::offload::Exchange;
 use super::products::{self, Gated, ROUTED_SCALE, panel_kernel};
-use super::tuning::{Panel, Split, staged_tile_bytes};
+use super::tuning::{Panel, Split};
 use super::{Call, Calls, Unsupported, require, require_at_most, require_multiple};
 use crate::weights::layout::{expert_bytes, matrix_bytes, tiles};
 use strata_plan::op::{FeedForward, Product, Routed};
@@ -141,9 +141,7 @@ impl Experts<'_> {
                 .constant("DOWN_AT", self.down_offset())
                 .constant("SLOT_COUNT", self.count())
         };
-        let capacity = lowering.pass.capacity;
-        let run = lowering.tuning.run(&[gate, up], tiles(gate) * used * capacity);
-        let split = lowering.tuning.split(&[gate, up], if run > 0 { 0 } else { 2 }, tiles(gate) * used, 1);
+        let split = lowering.tuning.split(&[gate, up], 2, tiles(gate) * used, 1);
         let gate_up = one_token("experts_up", "window/experts_up", split);
         let gate_up = match routes_apart {
             true => gate_up.read("SLOTS", slots).line(
@@ -158,17 +156,15 @@ impl Experts<'_> {
             .read("INPUT", op.input)
             .write("HIDDEN", self.hidden)
             .shared("CHOSEN_AT", 4)
-            .constant("RUN", run)
-            .shared("STAGED_AT", run * (staged_tile_bytes(gate) + staged_tile_bytes(up)))
-            .shared("SUMS_AT", 2 * run.max(1) * 64 * split.warps)
+            .shared("SUMS_AT", 2 * 64 * split.warps)
             .streams(Extent::per_token(used * self.down_offset() as u32))
             .flops(self.gate_up_flops())
-            .call([tiles(gate).div_ceil(run.max(1)), used, lowering.pass.capacity])?;
+            .call([tiles(gate), used, lowering.pass.capacity])?;
 
         let dense_down = op.dense.as_ref().map(|dense| dense.down);
         let networks = used + u32::from(dense_down.is_some());
         let shapes: Vec<_> = (0..used).map(|_| down).chain(dense_down.map(|matrix| matrix.shape)).collect();
-        let run = lowering.tuning.run(&shapes, tiles(down) * capacity);
+        let staged_bytes = lowering.tuning.staged_bytes(&shapes);
         let mut split = Split { warps: networks, ..lowering.tuning.split(&shapes, 1, 1, 1) };
         split.registers += 16;
         let mut sum = one_token("experts_down", "window/experts_down", split)
@@ -180,12 +176,12 @@ impl Experts<'_> {
             .read("DENSE_HIDDEN", self.gated.map(|gated| gated.output))
             .read("DENSE_GATE", self.dense_gate.map(|product| product.output))
             .updates(op.update)
-            .constant("RUN", run)
-            .shared("STAGED_AT", run * shapes.iter().copied().map(staged_tile_bytes).sum::<u32>())
-            .shared("SUMS_AT", run.max(1) * 64 * split.warps)
+            .constant("STAGED", staged_bytes > 0)
+            .shared("STAGED_AT", staged_bytes)
+            .shared("SUMS_AT", 64 * split.warps)
             .shared("WEIGHTS_AT", 4 * split.warps)
             .flops(self.gate_up_flops() / 2)
-            .call([tiles(down).div_ceil(run.max(1)), lowering.pass.capacity, 1])?;
+            .call([tiles(down), lowering.pass.capacity, 1])?;
         sum.traffic = Extent::per_token(used * matrix_bytes(down) as u32);
         Ok([gate_up, sum])
     }

@@ -22,6 +22,8 @@ pub struct Kernel<'a> {
     registers: u32,
     definitions: String,
     variant: Vec<String>,
+    /// The types defined so far, with their names.
+    shapes: Vec<(Shape, String)>,
     /// Where each codebook in use is in shared memory.
     codebooks: Vec<(WeightType, u32)>,
     shared_bytes: u32,
@@ -59,6 +61,7 @@ impl<'a> Kernel<'a> {
             registers: 255,
             definitions: String::new(),
             variant: Vec::new(),
+            shapes: Vec::new(),
             codebooks: Vec::new(),
             shared_bytes: 0,
             accesses: vec![Access { buffer: lowering.pass.control, mode: Mode::Read, offset: 0, extent }],
@@ -154,6 +157,13 @@ impl<'a> Kernel<'a> {
     /// Defines the type that `matrix.cuh` calls M.
     pub fn shape(mut self, name: &str, shape: Shape) -> Self {
         let Shape { format, rows, columns, scaled } = shape;
+        self = self.note(format_args!("{format:?} {columns}x{rows}"));
+        // Matrices of one shape are of one type, and so can share code.
+        if let Some((_, earlier)) = self.shapes.iter().find(|(defined, _)| *defined == shape) {
+            let alias = format!("using {name} = {earlier};");
+            return self.line(alias);
+        }
+        self.shapes.push((shape, name.into()));
         let Layout { code_lines, extra, sub, block_extra, scale, block_values } = Layout::of(format);
         let planes = Layout::of(format).planes(columns);
         let codebook_bytes = staged_codebook_bytes(format);
@@ -164,7 +174,7 @@ impl<'a> Kernel<'a> {
                 format!("static DEVICE const void* codebook() {{ return CODEBOOK_{format:?}; }}"),
             ),
         };
-        self.note(format_args!("{format:?} {columns}x{rows}")).line(format_args!(
+        self.line(format_args!(
             "struct {name} {{ static constexpr Format FORMAT = {format:?}; static constexpr u32 ROWS = {rows}, \
              COLUMNS = {columns}, CODE_LINES = {code_lines}, EXTRA = {extra}, SUB = {sub}, BLOCK_EXTRA = {block_extra}, \
              SCALE = {scale}, BLOCK_VALUES = {block_values}, EXTRA_AT = {}, SUB_AT = {}, BLOCK_EXTRA_AT = {}, \

@@ -1,5 +1,6 @@
 //! Hyper-connections.
 
+use super::kernel::staged_codebook_bytes;
 use super::lowering::Lowering;
 use super::products::{panel_kernel, window_kernel};
 use super::tuning::Split;
@@ -7,6 +8,9 @@ use super::{Calls, require_at_most, require_multiple, rows};
 use crate::weights::layout::tiles;
 use strata_plan::Extent;
 use strata_plan::op::{Mix, Residual};
+
+/// Enough tokens to repay a block for decoding its weights, and few enough to fill a GPU evenly.
+const GATE_RUN_TOKENS: u32 = 512;
 
 pub fn lower(lowering: &mut Lowering, op: &Mix) -> Calls {
     require_multiple("the residual's width", op.input.width, 32)?;
@@ -86,16 +90,26 @@ fn chunk(lowering: &mut Lowering, op: &Mix) -> Calls {
         .launch(warps.div_ceil(panel.warps), lowering.blocks(1, panel.tokens), 1)?;
 
     let parts = 8 / streams;
-    let panel = lowering.tuning.small_panel(&[op.up.shape], streams * parts);
-    let gate_bytes = 2 * panel.tokens * (32 * panel.warps + 8);
-    let up = panel_kernel(lowering, "chunk_mix_up", "chunk/mix_up", panel, false)
-        .shared("STAGES_AT", panel.stage_bytes().max(gate_bytes))
+    let warps = streams * parts;
+    let stage_bytes = |tokens| 2 * rank.div_ceil(128) * 256 * tokens;
+    let gate_bytes = |tokens| 4 * tokens * (32 * warps + 8);
+    let input_bytes = |tokens: u32| (4 * parts * tokens).next_multiple_of(32 * warps) * streams * 16;
+    let roomy = stage_bytes(32) + gate_bytes(32) + input_bytes(32) + staged_codebook_bytes(op.up.shape.format)
+        <= lowering.pass.device.shared_bytes_per_block;
+    let tokens = if roomy { 32 } else { 16 };
+    let up = lowering
+        .kernel("chunk_mix_up", "chunk/mix_up", 32 * warps)
+        .constant("TOKENS", tokens)
+        .constant("RUN_TOKENS", GATE_RUN_TOKENS)
+        .shared("STAGES_AT", stage_bytes(tokens))
+        .shared("GATES_AT", gate_bytes(tokens))
+        .shared("INPUTS_AT", input_bytes(tokens))
         .matrix("Up", "UP", op.up)
         .constant("STREAMS", streams)
         .constant("WIDTH", width)
         .read("NORMALISED", normalised)
         .read("LOW_RANK", low_rank)
         .write("OUTPUT", op.output)
-        .launch(width.div_ceil(32 * parts), lowering.blocks(1, panel.tokens), 1)?;
+        .launch(width.div_ceil(32 * parts), lowering.blocks(1, GATE_RUN_TOKENS), 1)?;
     Ok(vec![norm, down, up])
 }

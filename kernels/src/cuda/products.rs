@@ -2,10 +2,10 @@
 
 use super::kernel::Kernel;
 use super::lowering::Lowering;
-use super::tuning::{Panel, Split, staged_tile_bytes};
+use super::tuning::{Panel, Split};
 use super::{Call, Calls, Unsupported, require_multiple};
 use crate::weights::layout::{Layout, tiles};
-use strata_plan::op::{Matrix, Product, Shape, Update};
+use strata_plan::op::{Matrix, Product, Update};
 use strata_plan::{BufferId, Extent};
 
 /// `silu(gate input) * (up input)`, as f16.
@@ -33,13 +33,13 @@ pub fn project_add(lowering: &mut Lowering, input: BufferId, matrix: Matrix, upd
         return Ok(vec![product, combine(lowering, update, Some(output), None, None)?]);
     }
     let split = lowering.tuning.split(&[matrix.shape], 1, tiles(matrix.shape), 1);
-    let run = lowering.tuning.run(&[matrix.shape], 1);
+    let staged_bytes = lowering.tuning.staged_bytes(&[matrix.shape]);
     let call = window_kernel(lowering, "project_add", "window/project_add", split)
         .matrix("Weights", "WEIGHTS", matrix)
         .read("INPUT", input)
         .updates(update)
-        .constant("RUN", run)
-        .shared("STAGED_AT", run * staged_tile_bytes(matrix.shape))
+        .constant("STAGED", staged_bytes > 0)
+        .shared("STAGED_AT", staged_bytes)
         .shared("SUMS_AT", 64 * split.warps * lowering.window_tokens())
         .call([tiles(matrix.shape), 1, 1])?;
     Ok(vec![call])
@@ -69,19 +69,10 @@ pub fn window_project(
     let shapes: Vec<_> =
         plain_shapes.clone().chain(gated.iter().flat_map(|gated| [gated.gate.shape, gated.up.shape])).collect();
     let all_tiles: u32 = plain_shapes.chain(gated.map(|gated| gated.gate.shape)).map(tiles).sum();
-    // With a block or less for each multiprocessor, registers hold all the weights, and sooner.
-    let few = all_tiles * copies <= lowering.tuning.multiprocessors;
-    let run = |shapes: &[Shape]| {
-        let run = if few { 0 } else { lowering.tuning.run(shapes, all_tiles * copies) };
-        (run, run * shapes.iter().copied().map(staged_tile_bytes).sum::<u32>())
-    };
-    let mut runs: Vec<_> = products.iter().map(|product| run(&[product.matrix.shape])).collect();
-    runs.extend(gated.map(|gated| run(&[gated.gate.shape, gated.up.shape])));
     let mut split = lowering.tuning.split(&shapes, 1, all_tiles * copies, lowering.window_tokens());
     if gated.is_some() {
         split.weight_registers /= 2;
     }
-    let room_tiles = runs.iter().map(|(run, _)| run.max(&1) * (1 + u32::from(gated.is_some()))).max().unwrap_or(1);
     let name = if gated.is_some() {
         "route_and_gate_up"
     } else if all_tiles > 4096 {
@@ -93,24 +84,19 @@ pub fn window_project(
         .constant("COPIES", copies)
         .float("SCALE", scale)
         .read("INPUT", input)
-        .shared("STAGED_AT", runs.iter().map(|(_, bytes)| *bytes).max().unwrap_or(0))
-        .shared("SUMS_AT", room_tiles * 64 * split.warps * lowering.window_tokens());
-    let (mut parts, mut blocks) = (Vec::new(), 0);
+        .shared("SUMS_AT", (1 + u32::from(gated.is_some())) * 64 * split.warps * lowering.window_tokens());
+    let mut parts = Vec::new();
     for (i, product) in products.iter().enumerate() {
-        let (run, _) = runs[i];
         kernel = kernel
             .matrix(&format!("Matrix{i}"), &format!("MATRIX_{i}"), product.matrix)
             .write(&format!("OUTPUT_{i}"), product.output);
-        parts.push(format!("plain<Matrix{i}, {run}>(memory, block, MATRIX_{i}, OUTPUT_{i})"));
-        blocks += tiles(product.matrix.shape).div_ceil(run.max(1));
+        parts.push(format!("plain<Matrix{i}>(memory, block, MATRIX_{i}, OUTPUT_{i})"));
     }
     if let Some(Gated { gate, up, output }) = gated {
         kernel = kernel.matrix("Gate", "GATE", gate).matrix("Up", "UP", up).write("HIDDEN", output);
-        let (run, _) = runs[products.len()];
-        parts.push(format!("gated<Gate, Up, {run}>(memory, block, GATE, UP, HIDDEN)"));
-        blocks += tiles(gate.shape).div_ceil(run.max(1));
+        parts.push("gated<Gate, Up>(memory, block, GATE, UP, HIDDEN)".into());
     }
-    kernel.line(format_args!("#define PARTS {}", parts.join(" || "))).call([blocks, copies, 1])
+    kernel.line(format_args!("#define EACH_PART {}", parts.join(" || "))).call([all_tiles, copies, 1])
 }
 
 pub fn panel_kernel<'a>(

@@ -67,25 +67,25 @@ impl Tuning {
             _ if widest > 32 => 8,
             _ if tiles <= self.multiprocessors => 20,
             _ if steps > 20 => 16,
-            _ => 10,
+            _ if tiles <= 3 * self.multiprocessors => 10,
+            // With blocks to spare, long shares repay a warp's set-up better.
+            _ => 5,
         };
         let own_steps = steps.div_ceil(most);
-        let weight_registers = 32 / held.max(1);
+        let weight_registers = if held > 1 { 20 } else { 32 };
         let activations = 16 * (own_steps * tokens).div_ceil(8);
         let sums = if self.sums_by_quarters() { 32 } else { 16 };
-        let registers = (held * widest.max(weight_registers)).max(widest).max(32) + activations + sums;
+        let least = if own_steps > 3 { 96 } else { 0 };
+        let registers = (held * widest.max(weight_registers) + activations + sums).max(least);
         Split { warps: steps.div_ceil(own_steps), registers: registers.next_multiple_of(8), weight_registers }
     }
 
-    /// How many tiles of each of `shapes` a block stages in shared memory, or 0 if it had better hold one in registers.
-    /// The launch has `units` such sets of one tile each. Small blocks do best, unless two sets each save a second wave.
-    pub fn run(&self, shapes: &[Shape], units: u32) -> u32 {
-        let bytes: u32 = shapes.iter().map(|shape| staged_tile_bytes(*shape)).sum();
-        if !self.async_copy || bytes > self.shared_bytes / 3 {
-            return 0;
-        }
-        let wave = 3 * self.multiprocessors;
-        if (wave + 1..=2 * wave).contains(&units) && 2 * bytes <= self.shared_bytes / 4 { 2 } else { 1 }
+    /// The shared memory for a tile of each of `shapes`, or 0 if a block had better hold them in registers.
+    /// Only the products that join the residual ask: their few blocks have more bytes each than registers can hold.
+    pub fn staged_bytes(&self, shapes: &[Shape]) -> u32 {
+        let tile_bytes = |shape: &Shape| Layout::of(shape.format).planes(shape.columns).tile_bytes as u32;
+        let bytes = shapes.iter().map(|shape| tile_bytes(shape).next_multiple_of(128)).sum();
+        if self.async_copy && bytes <= self.shared_bytes / 3 { bytes } else { 0 }
     }
 
     /// Many tokens for each decoded weight, with the multiprocessor to itself.
@@ -100,7 +100,7 @@ impl Tuning {
     }
 
     /// Fewer tokens and two blocks side by side, so that one works while the other starts or ends.
-    pub fn small_panel(&self, shapes: &[Shape], warps: u32) -> Panel {
+    fn small_panel(&self, shapes: &[Shape], warps: u32) -> Panel {
         let widest = shapes.iter().map(|shape| slot_registers(shape.format)).max().unwrap_or(0);
         let registers = match widest {
             ..=10 => 128,
@@ -138,10 +138,6 @@ impl Tuning {
         let stages = ((self.shared_bytes / blocks).saturating_sub(tables) / (256 * tokens)).clamp(2, 3);
         Panel { warps, tokens, stages, registers }
     }
-}
-
-pub fn staged_tile_bytes(shape: Shape) -> u32 {
-    (Layout::of(shape.format).planes(shape.columns).tile_bytes as u32).next_multiple_of(128)
 }
 
 /// What one lane's share of 128 columns of one tile takes.
