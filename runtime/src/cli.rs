@@ -1,7 +1,7 @@
 //! The command line.
 
 use clap::builder::{PathBufValueParser, PossibleValuesParser, TypedValueParser};
-use clap::{ArgGroup, Args, Parser, value_parser};
+use clap::{Arg, ArgGroup, Args, Parser, value_parser};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 use strata_command::paths::{check_output, expand_home};
@@ -24,6 +24,7 @@ Exit codes: 2 usage, 3 a bad or damaged file, 4 the wrong machine or too little 
 #[derive(Debug, Parser)]
 #[command(name = "strata-run", version = VERSION.as_str(), after_help = EXAMPLES, arg_required_else_help = true)]
 #[command(group(ArgGroup::new("mode")), group(ArgGroup::new("at_depths").args(["bench", "self_test"])))]
+#[command(mut_args(only_when_serving))]
 pub struct Cli {
     /// The plan, from `stratac build`
     #[arg(value_name = "PLAN.sp", required_unless_present = "completions", value_parser = path())]
@@ -55,6 +56,12 @@ pub struct Cli {
 
     #[command(flatten, next_help_heading = "Machine")]
     pub machine: Machine,
+}
+
+/// The key is left out, since the environment may hold one whatever the mode.
+fn only_when_serving(option: Arg) -> Arg {
+    let for_server = option.get_help_heading() == Some("Server") && option.get_env().is_none();
+    if for_server { option.requires("serve") } else { option }
 }
 
 impl Cli {

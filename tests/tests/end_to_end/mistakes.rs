@@ -29,6 +29,15 @@ fn an_output_never_replaces_an_input_or_weights() {
 }
 
 #[test]
+fn a_server_option_needs_the_server() {
+    let built = fixture("--gpu none");
+    for flags in [&["--port", "9000"][..], &["--host", "localhost"], &["--no-api-key"]] {
+        run(built.runtime().args(flags)).failed(2, &["--serve"]);
+    }
+    run(built.runtime().env("STRATA_API_KEY", "key").args(["--prompt", "Hello", "--max-tokens", "1"])).succeeded();
+}
+
+#[test]
 fn a_reader_that_has_gone_is_no_error() {
     let built = fixture("--gpu none");
     let commands = [
