@@ -3,14 +3,11 @@
 use super::kernel::staged_codebook_bytes;
 use super::lowering::Lowering;
 use super::products::{panel_kernel, window_kernel};
-use super::tuning::Split;
+use super::tuning::{GATE_RUN_TOKENS, Split};
 use super::{Calls, require_at_most, require_multiple, rows};
 use crate::weights::layout::tiles;
 use strata_plan::Extent;
 use strata_plan::op::{Mix, Residual};
-
-/// Enough tokens to repay a block for decoding its weights, and few enough to fill a GPU evenly.
-const GATE_RUN_TOKENS: u32 = 512;
 
 pub fn lower(lowering: &mut Lowering, op: &Mix) -> Calls {
     require_multiple("the residual's width", op.input.width, 32)?;
@@ -94,9 +91,10 @@ fn chunk(lowering: &mut Lowering, op: &Mix) -> Calls {
     let stage_bytes = |tokens| 2 * rank.div_ceil(128) * 256 * tokens;
     let gate_bytes = |tokens| 4 * tokens * (32 * warps + 8);
     let input_bytes = |tokens: u32| (4 * parts * tokens).next_multiple_of(32 * warps) * streams * 16;
-    let roomy = stage_bytes(32) + gate_bytes(32) + input_bytes(32) + staged_codebook_bytes(op.up.shape.format)
-        <= lowering.pass.device.shared_bytes_per_block;
-    let tokens = if roomy { 32 } else { 16 };
+    let codebook_bytes = staged_codebook_bytes(op.up.shape.format);
+    let tokens = lowering
+        .tuning
+        .gate_turn(|tokens| stage_bytes(tokens) + gate_bytes(tokens) + input_bytes(tokens) + codebook_bytes);
     let up = lowering
         .kernel("chunk_mix_up", "chunk/mix_up", 32 * warps)
         .constant("TOKENS", tokens)

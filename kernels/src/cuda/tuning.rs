@@ -6,6 +6,9 @@ use strata_plan::op::Shape;
 use strata_plan::{Device, WeightType};
 
 const SMALL_PANEL_TOKENS: u32 = 64;
+/// A block's share of a chunk in a hyper-connection's gates: enough to repay decoding its weights, and little enough
+/// to fill a GPU evenly.
+pub const GATE_RUN_TOKENS: u32 = 512;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Tuning {
@@ -119,6 +122,11 @@ impl Tuning {
     pub fn flat_panel(&self, shapes: &[Shape], warps_wanted: u32) -> Panel {
         let most = if self.sums_by_quarters() { 8 } else { 12 };
         self.panel(shapes, warps_wanted.div_ceil(warps_wanted.div_ceil(most)).max(4), SMALL_PANEL_TOKENS, 255)
+    }
+
+    /// How many of its [`GATE_RUN_TOKENS`] a block takes at a time, given the shared memory that it needs for so many.
+    pub fn gate_turn(&self, shared_bytes: impl Fn(u32) -> u32) -> u32 {
+        if shared_bytes(32) <= self.shared_bytes { 32 } else { 16 }
     }
 
     /// Into how many blocks a window's hyper-connection cuts one stream, at a warp for each of its `steps`.

@@ -24,6 +24,20 @@ fn qwen4exp_with_other_counts() {
     check_agreement("qwen4exp", "");
 }
 
+/// The gates of a hyper-connection take a chunk in runs of 512 tokens, and in shorter turns when the rank is large.
+#[test]
+#[ignore = "slow, and needs numpy"]
+fn a_long_chunk_through_hyper_connections_of_a_large_rank() {
+    let sizes =
+        "--layers 1 --width 64 --rank 544 --ffn 32 --delta-value-heads 1 --delta-width 32 --ple-heads 1 --type Q4_0";
+    let (model, mut random) = (random_model("qwen4exp", sizes), Random(4));
+    let tokens: Vec<_> = (0..550).map(|_| random.below(1003) as u32).collect();
+    let score = |machine| {
+        Built::new(&model, &format!("{machine} --ctx 550 --chunk 550")).score(&tokens, "--every 11 --skip-checks")
+    };
+    score(AMPERE).assert_near(&score("--gpu none --precision float"), &MANIFEST["tolerances"]["float"], "rank 544");
+}
+
 #[test]
 #[ignore = "slow, and needs numpy"]
 fn two_layers_of_granites_shape() {
