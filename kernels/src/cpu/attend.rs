@@ -1,40 +1,35 @@
 //! Softmax attention over the cache.
 //!
-//! Up to 16 queries that read the same keys form a *panel*, one in each lane, so the running softmax needs nothing
-//! across lanes. When there are few panels, each one's positions are split over several tasks, which are then merged.
+//! Up to 16 queries that read the same keys form a *panel*. When there are few panels, their positions are split over
+//! several tasks, which are then merged. A task takes a *bundle* of panels through the positions together: those of
+//! one key head share its decoding, and those of several read the cache in longer runs.
 
-use super::multiply::{IN_ORDER, Strided, accumulate};
-use super::parts::{Bands, grid, rows_per_task, runs};
+use super::parts::{Bands, grid, rows_per_task};
 use super::scratch::Scratch;
+use super::softmax::{Narrow, Query, Rows, SLAB, Softmax, TRAILER, Wide};
 use super::vector::{self, exp, prefetch_all, row};
 use super::{Fault, Run, kv_row};
-use crate::simd::{Floats, Supported, vectorised};
-use crate::weights::tile::{Line, ROWS};
+use crate::simd::{Supported, vectorised};
+use crate::weights::tile::ROWS;
 use std::ops::Range;
 use strata_plan::op::{Attention, KvFormat, Queries};
 
-/// Positions are split until there are this many tasks. It does not follow the threads, so neither do the results.
-const TASKS: usize = 32;
+/// Positions are split until there are this many partial results. It does not follow the threads, so neither do the
+/// results.
+const PARTIALS: usize = 512;
+const MOST_SPLITS: usize = 16;
 const LEAST_SPLIT: usize = 128;
-/// Positions that are decoded at a time.
-const SLAB: usize = 32;
-/// A partial result is a head's unnormalised output, then its largest score and its sum of weights.
-const TRAILER: usize = 2;
+const MOST_BUNDLED: usize = 8;
+/// The most that a bundle's head widths add up to, which keeps it within a thread's own space.
+const BUNDLE_WIDTH: usize = 512;
 
+/// A position's rows are each head's key, then its value.
 #[derive(Clone, Copy)]
 pub(super) struct Cache<'a> {
     pub units: &'a [u16],
     pub format: KvFormat,
     pub heads: usize,
     pub row_units: usize,
-}
-
-impl Cache<'_> {
-    /// A position's rows are each head's key, then its value.
-    #[inline(always)]
-    fn row(&self, position: usize, which: usize) -> &[u16] {
-        row(self.units, self.row_units, position * 2 * self.heads + which)
-    }
 }
 
 #[derive(Clone, Copy)]
@@ -85,6 +80,7 @@ struct Panels {
     span: usize,
     per_team: usize,
     lanes: usize,
+    count: usize,
     splits: usize,
 }
 
@@ -92,8 +88,9 @@ impl Panels {
     fn new(kv_heads: usize, heads: usize, tokens: usize, span: usize, positions: usize) -> Self {
         let group = heads / kv_heads;
         let per_team = (span * group).div_ceil(ROWS);
-        let splits = (TASKS / (tokens / span * kv_heads * per_team)).min(positions / LEAST_SPLIT).max(1);
-        Self { kv_heads, group, span, per_team, lanes: (span * group).div_ceil(per_team), splits }
+        let (lanes, count) = ((span * group).div_ceil(per_team), tokens / span * kv_heads * per_team);
+        let splits = (PARTIALS / (count * lanes)).min(positions / LEAST_SPLIT).clamp(1, MOST_SPLITS);
+        Self { kv_heads, group, span, per_team, lanes, count, splits }
     }
 
     /// The token and head in each lane of a panel.
@@ -111,18 +108,14 @@ impl Panels {
     fn partial(self, token: usize, head: usize, split: usize) -> usize {
         let (team, slot) =
             (token / self.span * self.kv_heads + head / self.group, token % self.span * self.group + head % self.group);
-        ((team * self.per_team + slot / self.lanes) * self.splits + split) * self.lanes + slot % self.lanes
+        (split * self.count + team * self.per_team + slot / self.lanes) * self.lanes + slot % self.lanes
     }
 }
 
 /// Enough for the partial results of any run of up to `tokens`. A team's panels have under one idle lane each.
 pub(super) fn partial_floats(op: &Attention, heads: usize, tokens: usize) -> usize {
     let queries = tokens * heads;
-    if queries == 0 {
-        0
-    } else {
-        (queries + queries.div_ceil(8)).max(TASKS * ROWS) * (op.head_width as usize + TRAILER)
-    }
+    if queries == 0 { 0 } else { (queries + queries.div_ceil(8)).max(PARTIALS) * (op.head_width as usize + TRAILER) }
 }
 
 pub(super) fn attend(
@@ -138,24 +131,33 @@ pub(super) fn attend(
     let gates = run.buffers.read_if::<f32>(op.gated.then_some(op.input), 2 * queries.len())?;
     let output = run.buffers.write::<u16>(op.output, queries.len())?;
     let panels = Panels::new(cache.heads, heads, tokens, span, Positions::new(selected, 0, position + 1).count());
-    let task_floats = panels.lanes * (width + TRAILER);
-    let partials = &mut partials[..tokens / span * cache.heads * panels.per_team * panels.splits * task_floats];
+    let (panel_floats, per_span) = (panels.lanes * (width + TRAILER), cache.heads * panels.per_team);
+    let partials = &mut partials[..panels.splits * panels.count * panel_floats];
+    let bundle = (panels.splits * panels.count / (2 * run.pool.threads())).min(BUNDLE_WIDTH / width);
+    let bundle = 1 << bundle.clamp(1, MOST_BUNDLED).ilog2();
 
-    run.pool.for_each(runs(partials, task_floats), |mut task, partials| {
-        let (panel, split) = (task.index / panels.splits, task.index % panels.splits);
-        let Some((last_token, head)) = panels.queries(panel).last() else { return };
-        let mut softmax = Softmax::new(width, &mut task.local);
-        for (lane, (token, head)) in panels.queries(panel).enumerate() {
-            softmax.last_positions[lane] = (position + token) as u32;
-            let query = row(queries, width, token * heads + head);
-            softmax.queries.iter_mut().zip(query).for_each(|(line, &value)| line.0[lane] = value);
-        }
+    let cells = grid(partials, per_span * panel_floats, Bands::Height(1), bundle * panel_floats);
+    run.pool.for_each(cells, |mut task, mut cell| {
+        let band = cell.band();
+        let (split, span_index) = (band / (tokens / span), band % (tokens / span));
+        let first_panel = span_index * per_span + cell.columns().start / panel_floats;
+        let last_token = (span_index + 1) * span - 1;
         let positions = Positions::new(selected, last_token, position + last_token + 1);
         let bound = |split: usize| positions.count() * split / panels.splits;
-        softmax.read(set, cache, head / panels.group, &positions, bound(split)..bound(split + 1));
-        for (lane, partial) in partials.chunks_mut(width + TRAILER).enumerate() {
-            let lines = softmax.outputs.iter().chain([&softmax.largest, &softmax.total]);
-            partial.iter_mut().zip(lines).for_each(|(value, line)| *value = line.0[lane]);
+        let members = cell.row(band).chunks_mut(panel_floats).zip(first_panel..).filter_map(|(partials, panel)| {
+            let (token, head) = panels.queries(panel).last()?;
+            let end = bound(split + 1).min(positions.count() - (last_token - token));
+            let queries = panels.queries(panel).map(move |(token, head)| Query {
+                values: row(queries, width, token * heads + head),
+                last_position: position + token,
+            });
+            Some((Member { kv_head: head / panels.group, end, partials }, queries))
+        });
+        let reading = Reading { set, cache, positions: &positions, first: bound(split), width };
+        if Narrow::suits(panels.lanes, width, cache.format) {
+            reading.feed::<Narrow>(members, &mut task.local);
+        } else {
+            reading.feed::<Wide>(members, &mut task.local);
         }
     });
 
@@ -181,104 +183,86 @@ pub(super) fn attend(
     Ok(())
 }
 
-/// One panel's running softmax.
-struct Softmax<'a> {
-    queries: &'a mut [Line],
-    last_positions: [u32; ROWS],
-    outputs: &'a mut [Line],
-    largest: Line,
-    total: Line,
-    scores: &'a mut [Line],
-    slab: &'a mut [f32],
+/// A panel in a bundle.
+struct Member<'a> {
+    kv_head: usize,
+    /// The index of the first position that it does not read.
+    end: usize,
+    partials: &'a mut [f32],
 }
 
-impl<'a> Softmax<'a> {
-    fn new(width: usize, local: &mut Scratch<'a>) -> Self {
-        let lines = local.take(2 * width);
-        lines.fill(Line::ZERO);
-        let (queries, outputs) = lines.split_at_mut(width);
-        let (scores, slab) = (local.take(SLAB), local.take(SLAB * width));
-        Self {
-            queries,
-            last_positions: [0; ROWS],
-            outputs,
-            largest: Line([f32::MIN; ROWS]),
-            total: Line::ZERO,
-            scores,
-            slab,
-        }
-    }
+/// One task's way through the cache, from the position with index `first`.
+struct Reading<'a> {
+    set: Supported,
+    cache: Cache<'a>,
+    positions: &'a Positions<'a>,
+    first: usize,
+    width: usize,
+}
 
-    fn read(&mut self, set: Supported, cache: Cache, kv_head: usize, positions: &Positions, indices: Range<usize>) {
-        let width = self.queries.len();
-        let list = |first: usize, list: &mut [usize; SLAB]| {
-            list.iter_mut().zip(first..indices.end).for_each(|(slot, index)| *slot = positions.get(index));
+impl Reading<'_> {
+    fn feed<'a, 'l, F: Softmax<'l>>(
+        self,
+        members: impl Iterator<Item = (Member<'a>, impl Iterator<Item = Query<'a>> + Clone)>,
+        local: &mut Scratch<'l>,
+    ) {
+        let Self { set, cache, positions, first, width } = self;
+        let (mut bundle, mut heads, mut end) = ([const { None }; MOST_BUNDLED], cache.heads..0, first);
+        for (slot, (member, queries)) in bundle.iter_mut().zip(members) {
+            (heads, end) = (heads.start.min(member.kv_head)..member.kv_head + 1, end.max(member.end));
+            *slot = Some((member, F::new(queries, width, local)));
+        }
+        let (rows, row_units) = (2 * heads.start..2 * heads.end, cache.row_units);
+        // Gives a slab's positions, and lists their rows in the order of memory, which is the fastest to fetch.
+        let list = |first: usize, starts: &mut [usize]| {
+            let mut list = [0; SLAB];
+            for ((slot, starts), index) in list.iter_mut().zip(starts.chunks_mut(rows.len())).zip(first..end) {
+                *slot = positions.get(index);
+                let first_row = *slot * 2 * cache.heads + rows.start;
+                starts.iter_mut().zip(first_row..).for_each(|(start, row)| *start = row * row_units);
+            }
+            list
         };
-        let mut next = [0; SLAB];
-        list(indices.start, &mut next);
-        for first in indices.clone().step_by(SLAB) {
-            let (present, count) = (next, SLAB.min(indices.end - first));
-            let (present, slab) = (&present[..count], count * width);
-            list(first + SLAB, &mut next);
-
-            decode_rows(set, cache, 2 * kv_head, present, &next, &mut self.slab[..slab]);
-            self.scores.fill(Line::ZERO);
-            let keys = Strided { values: self.slab, rows: &IN_ORDER[..count], row_stride: width, column_stride: 1 };
-            accumulate(set, self.queries, keys, self.scores);
-            weigh(set, self, present);
-            decode_rows(set, cache, 2 * kv_head + 1, present, &next, &mut self.slab[..slab]);
-            let values = Strided { values: self.slab, rows: &IN_ORDER[..width], row_stride: 1, column_stride: width };
-            accumulate(set, &self.scores[..count], values, self.outputs);
+        let (slab, ahead) = (local.take(SLAB * width), local.take(SLAB * rows.len()));
+        ahead.fill(0);
+        let mut next = list(first, ahead);
+        fetch_rows(set, cache, ahead);
+        for first in (first..end).step_by(SLAB) {
+            let present = std::mem::replace(&mut next, list(first + SLAB, ahead));
+            let starts = present.map(|position| position * 2 * cache.heads * row_units);
+            for (which, ahead) in rows.clone().zip(ahead.as_chunks().0) {
+                let (units, count) = (&cache.units[which * row_units..], SLAB.min(end - first));
+                let stored = Rows { units, starts: &starts[..count], cache: cache.units, ahead, floats: &[] };
+                if F::TAKES_FLOATS {
+                    decode_rows(set, cache, &stored, &mut slab[..count * width]);
+                }
+                let readers = bundle.iter_mut().flatten().filter(|(member, _)| member.kv_head == which / 2);
+                for (member, softmax) in readers.filter(|(member, _)| member.end > first) {
+                    let count = count.min(member.end - first);
+                    let rows = Rows { starts: &starts[..count], floats: &slab[..count * width], ..stored };
+                    match which % 2 {
+                        0 => softmax.add_keys(set, &rows, &present[..count]),
+                        _ => softmax.add_values(set, &rows),
+                    }
+                }
+            }
         }
+        bundle.into_iter().flatten().for_each(|(member, softmax)| softmax.finish(member.partials));
     }
 }
 
 vectorised! {
-    /// Decodes row `which` of each position, and fetches that of each one to come.
-    fn decode_rows<S>(cache: Cache, which: usize, positions: &[usize], to_come: &[usize], out: &mut [f32]) {
-        let width = out.len() / positions.len();
-        for ((out, position), later) in out.chunks_exact_mut(width).zip(positions).zip(to_come) {
-            prefetch_all::<S>(bytemuck::cast_slice(cache.row(*later, which)));
-            kv_row::decode::<S>(cache.format, cache.row(*position, which), out);
+    fn fetch_rows<S>(cache: Cache, starts: &[usize]) {
+        for &start in starts {
+            prefetch_all::<S>(bytemuck::cast_slice(&cache.units[start..][..cache.row_units]));
         }
     }
 
-    /// Turns scores into weights, relative to the largest score so far.
-    fn weigh<S>(softmax: &mut Softmax, positions: &[usize]) {
-        let (scores, last) = (&mut softmax.scores[..positions.len()], softmax.last_positions);
-        let mut largest = softmax.largest.0;
-        for (scores, &position) in scores.iter_mut().zip(positions) {
-            // The first lane's token is the earliest.
-            if position as u32 > last[0] {
-                let masked = scores.0.iter_mut().zip(last).take_while(|(_, last)| position as u32 > *last);
-                masked.for_each(|(score, _)| *score = f32::NEG_INFINITY);
-            }
-        }
-        for part in 0..ROWS / S::LANES {
-            let lanes = &mut largest[part * S::LANES..];
-            let mut most = Floats::<S>::load(lanes);
-            for scores in scores.iter() {
-                most = Floats::load(&scores.0[part * S::LANES..]).max(most);
-            }
-            most.store(lanes);
-        }
-        let (mut shrink, mut total) = (softmax.largest.0, softmax.total.0);
-        for lane in 0..ROWS {
-            shrink[lane] = exp(shrink[lane] - largest[lane]);
-            total[lane] *= shrink[lane];
-        }
-        for scores in scores {
-            for lane in 0..ROWS {
-                scores.0[lane] = exp(scores.0[lane] - largest[lane]);
-                total[lane] += scores.0[lane];
-            }
-        }
-        (softmax.largest.0, softmax.total.0) = (largest, total);
-        for outputs in softmax.outputs.iter_mut() {
-            for part in 0..ROWS / S::LANES {
-                let lanes = &mut outputs.0[part * S::LANES..];
-                (Floats::<S>::load(lanes) * Floats::load(&shrink[part * S::LANES..])).store(lanes);
-            }
+    fn decode_rows<S>(cache: Cache, rows: &Rows, out: &mut [f32]) {
+        let width = out.len() / rows.starts.len();
+        for ((out, &start), &later) in out.chunks_exact_mut(width).zip(rows.starts).zip(rows.ahead) {
+            prefetch_all::<S>(bytemuck::cast_slice(&rows.cache[later..][..cache.row_units]));
+            kv_row::decode::<S>(cache.format, &rows.units[start..][..cache.row_units], out);
         }
     }
 }

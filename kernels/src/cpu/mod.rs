@@ -21,6 +21,7 @@ mod residual;
 mod ring;
 mod rope;
 mod scratch;
+mod softmax;
 #[cfg(test)]
 mod tests;
 mod vector;

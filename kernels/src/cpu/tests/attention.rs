@@ -3,7 +3,7 @@ use strata_plan::op::*;
 
 const POSITIONS: usize = 700;
 /// Each run's first position and tokens. Windows are taken back in part.
-const RUNS: [(usize, usize); 7] = [(0, 1), (1, 70), (71, 8), (74, 3), (75, 616), (691, 1), (692, 8)];
+const RUNS: [(usize, usize); 8] = [(0, 1), (1, 70), (71, 8), (74, 3), (75, 616), (691, 1), (692, 8), (694, 2)];
 
 fn rotated(rope: Rope, mut head: Vec<f32>, position: usize) -> Vec<f32> {
     let pairs = rope.width as usize / 2;
@@ -91,11 +91,16 @@ fn compare(heads: usize, width: usize, format: KvFormat, kept: Option<usize>, to
     };
 
     for mut cpu in cpus(&op, 616, POSITIONS, Precision::Float) {
-        let mut bench = bench.clone();
+        let (mut bench, mut lone_bench) = (bench.clone(), bench.clone());
+        let workspace = workspace_bytes(&op, 616, POSITIONS as u32);
+        let mut lone_cpu = Cpu::new(1, cpu.arithmetic.set.get(), Precision::Float, workspace).unwrap();
         for (first, tokens) in RUNS {
-            (0..5).for_each(|i| bench.set(inputs[i], &data[i][first * sizes[i]..][..tokens * sizes[i]]));
-            bench.run(&mut cpu, &op, first, tokens, tokens > 8).unwrap();
+            for (bench, cpu) in [(&mut bench, &mut cpu), (&mut lone_bench, &mut lone_cpu)] {
+                (0..5).for_each(|i| bench.set(inputs[i], &data[i][first * sizes[i]..][..tokens * sizes[i]]));
+                bench.run(cpu, &op, first, tokens, tokens > 8).unwrap();
+            }
             let found = bench.halves(output);
+            assert!(found == lone_bench.halves(output), "the number of threads matters from position {first}");
             for token in (0..tokens).filter(|&token| token < 8 || token % 23 == 0 || token + 1 == tokens) {
                 if let Some(kept) = kept {
                     let mut expected: Vec<u32> =
@@ -124,6 +129,12 @@ fn compare(heads: usize, width: usize, format: KvFormat, kept: Option<usize>, to
 #[test]
 fn dense_attention() {
     compare(6, 42, KvFormat::F16, None, 1e-3);
+}
+
+/// Short windows have few enough queries to be taken in pairs, with one left over.
+#[test]
+fn dense_attention_with_few_heads() {
+    compare(6, 64, KvFormat::F16, None, 1e-3);
 }
 
 #[test]
