@@ -69,29 +69,47 @@ pub(super) struct Strided<'a> {
 vectorised! {
     fn accumulate_bytes<S, D: BlockDecoder>(tile: &Tile, input: &[Quantised], rows: &[u32], sums: &mut [Line]) {
         let groups = tile.groups();
-        for group in 0..groups {
-            tile.prefetch::<S, D>(group);
-            for part in 0..ROWS / S::LANES {
-                let lane = part * S::LANES;
-                let weights = with_zero_as_offset::<S, D>(D::group(tile.at::<S, D>(group, lane)));
-                for (&row, sums) in rows.iter().zip(sums.iter_mut()) {
-                    let input = &input[(row as usize).wrapping_mul(groups).wrapping_add(group)];
-                    add_group::<S, D>(&weights, input, Floats::load(&sums.0[lane..])).store(&mut sums.0[lane..]);
+        macro_rules! each_part {
+            ($weights:ident, $group:ident, $lane:ident => $body:expr) => {
+                for $group in 0..groups {
+                    tile.prefetch::<S, D>($group);
+                    for part in 0..ROWS / S::LANES {
+                        let $lane = part * S::LANES;
+                        let $weights = with_zero_as_offset::<S, D>(D::group(tile.at::<S, D>($group, $lane)));
+                        $body
+                    }
                 }
-            }
+            };
         }
+        // Decoding overlaps with multiplying only where no loop over tokens comes between them. Sets with four lanes
+        // do without this second copy of each decoder, which would take long to compile.
+        if const { S::LANES > 4 } && let ([row], [sums]) = (rows, &mut *sums) {
+            let input = &input[*row as usize * groups..][..groups];
+            each_part!(weights, group, lane => add_group::<S, D>(&weights, &input[group], &mut sums.0[lane..]));
+            return;
+        }
+        assert!(!rows.is_empty() && rows.len() == sums.len());
+        each_part!(weights, group, lane => for (&row, sums) in rows.iter().zip(sums.iter_mut()) {
+            let input = &input[(row as usize).wrapping_mul(groups).wrapping_add(group)];
+            add_group::<S, D>(&weights, input, &mut sums.0[lane..]);
+        });
     }
 
     /// `sums[i] += panel[k] * input(i, k)`, over all `k`.
     pub(super) fn accumulate<S>(panel: &[Line], input: Strided, sums: &mut [Line]) {
+        let reach = panel.len().saturating_sub(1) * input.column_stride;
+        let Some(last_row) = input.rows.iter().copied().max() else { return };
+        assert!(reach < input.values[last_row as usize * input.row_stride..].len());
         // Eight registers of sums hide the latency of the additions.
         let height = S::LANES / 2;
         let whole = input.rows.len() / height * height;
         for (rows, sums) in input.rows.chunks_exact(height).zip(sums.chunks_exact_mut(height)) {
-            accumulate_rows::<S>(panel, Strided { rows, ..input }, sums, height);
+            // SAFETY: every row was checked to reach the panel's last column.
+            unsafe { accumulate_rows::<S>(panel, Strided { rows, ..input }, sums, height) };
         }
         for i in whole..input.rows.len() {
-            accumulate_rows::<S>(panel, Strided { rows: &input.rows[i..], ..input }, &mut sums[i..], 1);
+            // SAFETY: as above.
+            unsafe { accumulate_rows::<S>(panel, Strided { rows: &input.rows[i..], ..input }, &mut sums[i..], 1) };
         }
     }
 }
@@ -106,7 +124,8 @@ fn with_zero_as_offset<S: Simd, D: BlockDecoder>(weights: Group<S>) -> Group<S> 
 }
 
 #[inline(always)]
-fn add_group<S: Simd, D: BlockDecoder>(weights: &Group<S>, input: &Quantised, sum: Floats<S>) -> Floats<S> {
+fn add_group<S: Simd, D: BlockDecoder>(weights: &Group<S>, input: &Quantised, sums: &mut [f32]) {
+    let sum = Floats::load(sums);
     let [a, b, c, d, e, f, g, h] = weights.quads;
     let product = if D::HALVES {
         let first = Words(S::dot([a.0, b.0, c.0, d.0], &input.quads[0], D::LARGEST)).to_floats();
@@ -123,25 +142,26 @@ fn add_group<S: Simd, D: BlockDecoder>(weights: &Group<S>, input: &Quantised, su
         }
         Some([offset, _]) => offset.mul_add(Floats::splat(input.total), sum),
     };
-    product.mul_add(Floats::splat(input.scale), sum)
+    product.mul_add(Floats::splat(input.scale), sum).store(sums);
 }
 
 /// `height` is a constant that divides `S::LANES / 2`. Registers that rows leave free take turns along the columns.
+///
+/// # Safety
+/// Every row must reach the panel's last column.
 #[inline(always)]
-fn accumulate_rows<S: Simd>(panel: &[Line], input: Strided, sums: &mut [Line], height: usize) {
+unsafe fn accumulate_rows<S: Simd>(panel: &[Line], input: Strided, sums: &mut [Line], height: usize) {
     let (parts, turns) = (ROWS / S::LANES, S::LANES / 2 / height);
     let mut starts = [input.values.as_ptr(); 8];
     for (start, &row) in starts.iter_mut().zip(&input.rows[..height]) {
-        let row = &input.values[row as usize * input.row_stride..];
-        assert!(panel.len().saturating_sub(1) * input.column_stride < row.len());
-        *start = row.as_ptr();
+        *start = start.wrapping_add((row as usize).wrapping_mul(input.row_stride));
     }
     let mut registers = [Floats::<S>::splat(0.0); 8];
     let mut offset = 0usize;
     macro_rules! add_column {
         ($line:expr, $turn:expr) => {{
             for i in 0..height {
-                // SAFETY: the row was checked to reach the panel's last column.
+                // SAFETY: the caller's promise.
                 let value = Floats::splat(unsafe { *starts[i].wrapping_add(offset) });
                 for part in 0..parts {
                     let register = &mut registers[($turn * height + i) * parts + part];

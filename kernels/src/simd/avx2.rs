@@ -2,10 +2,41 @@
 
 use super::Simd;
 use super::operators::intrinsics;
+use std::arch::asm;
 use std::arch::x86_64::*;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Avx2;
+
+/// Gathers from `$table` by eight indices that lie `$stride` bytes apart, and that `$load` reads.
+///
+/// Plain loads match the gather instruction where that is fast, and beat it elsewhere. They are written out
+/// because the compiler would take all of a group's indices first, and spill them.
+macro_rules! gather_by_loads {
+    ($table:expr, $first:expr, $stride:literal, $load:literal $(, $mask:ident = $bits:expr)?) => {{
+        let mut halves = [_mm_setzero_si128(); 2];
+        for (half, entries) in halves.iter_mut().enumerate() {
+            asm!(
+                concat!($load, " [{at}]"), $(concat!("and {i:e}, {", stringify!($mask), "}"),)?
+                "vmovd {entries}, [{table} + 4 * {i}]",
+                concat!($load, " [{at} + {stride}]"), $(concat!("and {i:e}, {", stringify!($mask), "}"),)?
+                "vpinsrd {entries}, {entries}, [{table} + 4 * {i}], 1",
+                concat!($load, " [{at} + 2 * {stride}]"), $(concat!("and {i:e}, {", stringify!($mask), "}"),)?
+                "vpinsrd {entries}, {entries}, [{table} + 4 * {i}], 2",
+                concat!($load, " [{at} + 3 * {stride}]"), $(concat!("and {i:e}, {", stringify!($mask), "}"),)?
+                "vpinsrd {entries}, {entries}, [{table} + 4 * {i}], 3",
+                at = in(reg) $first.wrapping_byte_add(4 * $stride * half),
+                stride = const $stride,
+                $($mask = const $bits,)?
+                table = in(reg) $table,
+                i = out(reg) _,
+                entries = out(xmm_reg) *entries,
+                options(readonly, nostack),
+            );
+        }
+        _mm256_setr_m128i(halves[0], halves[1])
+    }};
+}
 
 impl Simd for Avx2 {
     const LANES: usize = 8;
@@ -34,7 +65,14 @@ impl Simd for Avx2 {
             _mm_storel_epi64(to.cast(), joined)
         }
         unsafe fn gather(table: *const u32, indices: __m256i) -> __m256i {
-            _mm256_i32gather_epi32::<4>(table.cast(), indices)
+            gather_by_loads!(table, (&raw const indices), 4, "mov {i:e}, dword ptr")
+        }
+        unsafe fn load_entries<const N: usize>(table: &[u32; N], elements: *const u8, byte: u32) -> __m256i {
+            let first = elements.wrapping_add(byte as usize);
+            match N {
+                256 => gather_by_loads!(table, first, 8, "movzx {i:e}, byte ptr"),
+                _ => gather_by_loads!(table, first, 8, "movzx {i:e}, word ptr", mask = N - 1),
+            }
         }
 
         fn splat(word: u32) -> __m256i { _mm256_set1_epi32(word as i32) }
@@ -42,11 +80,12 @@ impl Simd for Avx2 {
         fn or(a: __m256i, b: __m256i) -> __m256i { _mm256_or_si256(a, b) }
         fn xor(a: __m256i, b: __m256i) -> __m256i { _mm256_xor_si256(a, b) }
         fn shift_left(a: __m256i, bits: u32) -> __m256i { _mm256_sllv_epi32(a, Self::splat(bits)) }
-        fn shift_right(a: __m256i, bits: u32) -> __m256i { _mm256_srlv_epi32(a, Self::splat(bits)) }
+        fn shift_right(a: __m256i, bits: __m256i) -> __m256i { _mm256_srlv_epi32(a, bits) }
         fn repeat_byte(a: __m256i, byte: u32) -> __m256i {
             let first_bytes = _mm256_broadcastsi128_si256(_mm_setr_epi32(0, 0x0404_0404, 0x0808_0808, 0x0c0c_0c0c));
             _mm256_shuffle_epi8(a, Self::or(first_bytes, _mm256_set1_epi8(byte as i8)))
         }
+        fn join_halves(low: __m256i, high: __m256i) -> __m256i { _mm256_blend_epi16::<0xaa>(low, high) }
         fn mul_halves(a: __m256i, b: __m256i) -> __m256i { _mm256_mullo_epi16(a, b) }
         fn look_up(table: &[u8; 16], bytes: __m256i) -> __m256i {
             _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(table.as_ptr().cast())), bytes)

@@ -40,7 +40,7 @@ impl Simd for Avx512 {
         fn or(a: __m512i, b: __m512i) -> __m512i { _mm512_or_si512(a, b) }
         fn xor(a: __m512i, b: __m512i) -> __m512i { _mm512_xor_si512(a, b) }
         fn shift_left(a: __m512i, bits: u32) -> __m512i { _mm512_sllv_epi32(a, Self::splat(bits)) }
-        fn shift_right(a: __m512i, bits: u32) -> __m512i { _mm512_srlv_epi32(a, Self::splat(bits)) }
+        fn shift_right(a: __m512i, bits: __m512i) -> __m512i { _mm512_srlv_epi32(a, bits) }
         fn repeat_byte(a: __m512i, byte: u32) -> __m512i {
             let first_bytes = _mm512_broadcast_i32x4(_mm_setr_epi32(0, 0x0404_0404, 0x0808_0808, 0x0c0c_0c0c));
             _mm512_shuffle_epi8(a, Self::or(first_bytes, _mm512_set1_epi8(byte as i8)))

@@ -43,18 +43,36 @@ pub(crate) trait Simd: Copy {
     /// # Safety
     /// Every index must lie within the table.
     unsafe fn gather(table: *const u32, indices: Self::W) -> Self::W;
+    /// The entries that 8-byte elements pick, each by as many bits as the table needs from byte `byte` on.
+    ///
+    /// # Safety
+    /// As for the loads. `N` must be a power of two from 256 to 65,536, and the bits must lie within one word.
+    #[inline(always)]
+    unsafe fn load_entries<const N: usize>(table: &[u32; N], elements: *const u8, byte: u32) -> Self::W {
+        // SAFETY: the caller vouches for the elements, and the mask keeps every index below N.
+        unsafe {
+            let bits = Self::shift_right(Self::load_u64(elements)[byte as usize / 4], Self::splat(8 * (byte % 4)));
+            Self::gather(table.as_ptr(), Self::and(bits, Self::splat(N as u32 - 1)))
+        }
+    }
 
     fn splat(word: u32) -> Self::W;
     fn and(a: Self::W, b: Self::W) -> Self::W;
     fn or(a: Self::W, b: Self::W) -> Self::W;
     fn xor(a: Self::W, b: Self::W) -> Self::W;
     fn shift_left(a: Self::W, bits: u32) -> Self::W;
-    fn shift_right(a: Self::W, bits: u32) -> Self::W;
+    /// Each word by a count of its own, below 32.
+    fn shift_right(a: Self::W, bits: Self::W) -> Self::W;
     /// Copies one byte of each word to all four.
     fn repeat_byte(a: Self::W, byte: u32) -> Self::W;
+    /// The low half of each word of one, and the high half of the other's.
+    #[inline(always)]
+    fn join_halves(low: Self::W, high: Self::W) -> Self::W {
+        Self::or(Self::and(low, Self::splat(0xffff)), Self::and(high, Self::splat(0xffff_0000)))
+    }
     /// The low 16 bits of the product of each 16-bit half.
     fn mul_halves(a: Self::W, b: Self::W) -> Self::W;
-    /// Replaces every byte, which must be below 16, by its entry.
+    /// Replaces every byte, which must be below 128, by the entry of its low four bits.
     fn look_up(table: &[u8; 16], bytes: Self::W) -> Self::W;
     /// In each lane, the sum over `q` of the products of the bytes of `quads[q]` with the four of `factors[q]`.
     /// Those are unsigned and at most `largest`, which is 255 or below 128; these are signed and not -128.

@@ -60,7 +60,9 @@ impl Simd for Neon {
         fn or(a: uint32x4_t, b: uint32x4_t) -> uint32x4_t { vorrq_u32(a, b) }
         fn xor(a: uint32x4_t, b: uint32x4_t) -> uint32x4_t { veorq_u32(a, b) }
         fn shift_left(a: uint32x4_t, bits: u32) -> uint32x4_t { vshlq_u32(a, vdupq_n_s32(bits as i32)) }
-        fn shift_right(a: uint32x4_t, bits: u32) -> uint32x4_t { vshlq_u32(a, vdupq_n_s32(-(bits as i32))) }
+        fn shift_right(a: uint32x4_t, bits: uint32x4_t) -> uint32x4_t {
+            vshlq_u32(a, vnegq_s32(vreinterpretq_s32_u32(bits)))
+        }
         fn repeat_byte(a: uint32x4_t, byte: u32) -> uint32x4_t {
             let first_bytes = vld1q_u8([0, 0, 0, 0, 4, 4, 4, 4, 8, 8, 8, 8, 12, 12, 12, 12].as_ptr());
             vreinterpretq_u32_u8(vqtbl1q_u8(vreinterpretq_u8_u32(a), vorrq_u8(first_bytes, vdupq_n_u8(byte as u8))))
@@ -69,7 +71,8 @@ impl Simd for Neon {
             vreinterpretq_u32_u16(vmulq_u16(vreinterpretq_u16_u32(a), vreinterpretq_u16_u32(b)))
         }
         fn look_up(table: &[u8; 16], bytes: uint32x4_t) -> uint32x4_t {
-            vreinterpretq_u32_u8(vqtbl1q_u8(vld1q_u8(table.as_ptr()), vreinterpretq_u8_u32(bytes)))
+            let indices = vandq_u8(vreinterpretq_u8_u32(bytes), vdupq_n_u8(15));
+            vreinterpretq_u32_u8(vqtbl1q_u8(vld1q_u8(table.as_ptr()), indices))
         }
         fn dot<const N: usize>(quads: [uint32x4_t; N], factors: &[u32; N], largest: u8) -> uint32x4_t {
             let centre = vdupq_n_u32(if largest == u8::MAX { 0x8080_8080 } else { 0 });

@@ -26,7 +26,7 @@ impl<S: Simd> Words<S> {
         Self(S::repeat_byte(self.0, byte))
     }
 
-    /// Replaces every byte, which must be below 16, by its entry.
+    /// Replaces every byte, which must be below 128, by the entry of its low four bits.
     #[inline(always)]
     pub fn look_up(self, table: &[u8; 16]) -> Self {
         Self(S::look_up(table, self.0))
@@ -129,7 +129,8 @@ operators! {
     Words: BitXor::bitxor(other: Self) = xor(other.0);
     Words: BitXor::bitxor(bits: u32) = xor(S::splat(bits));
     Words: Shl::shl(bits: u32) = shift_left(bits);
-    Words: Shr::shr(bits: u32) = shift_right(bits);
+    Words: Shr::shr(bits: u32) = shift_right(S::splat(bits));
+    Words: Shr::shr(bits: Self) = shift_right(bits.0);
     Floats: Add::add(other: Self) = add(other.0);
     Floats: Add::add(value: f32) = add(Self::splat(value).0);
     Floats: Mul::mul(other: Self) = mul(other.0);
@@ -139,9 +140,12 @@ operators! {
 /// Implements methods of [`Simd`] whose bodies are calls of intrinsics.
 macro_rules! intrinsics {
     () => {};
-    (unsafe fn $name:ident($($parameters:tt)*) $(-> $result:ty)? $body:block $($rest:tt)*) => {
+    (
+        unsafe fn $name:ident $(<const $N:ident: usize>)? ($($parameters:tt)*) $(-> $result:ty)? $body:block
+        $($rest:tt)*
+    ) => {
         #[inline(always)]
-        unsafe fn $name($($parameters)*) $(-> $result)? {
+        unsafe fn $name $(<const $N: usize>)? ($($parameters)*) $(-> $result)? {
             // SAFETY: the CPU has the instructions (see `Simd`), and the caller vouches for the memory.
             unsafe { $body }
         }

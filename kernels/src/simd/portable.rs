@@ -109,8 +109,8 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
-    fn shift_right(a: Self::W, bits: u32) -> Self::W {
-        lanes!(i => a[i] >> bits)
+    fn shift_right(a: Self::W, bits: Self::W) -> Self::W {
+        lanes!(i => a[i].wrapping_shr(bits[i]))
     }
 
     #[inline(always)]

@@ -3,6 +3,7 @@
 use super::codebooks::{self, FP4_LEVELS, IQ1_LEVELS, IQ2_LEVELS, IQ3_S_LEVELS, IQ3_XXS_LEVELS, IQ4_LEVELS};
 use super::tile::{Cursor, GROUP, Line, expand_quad};
 use crate::simd::{Floats, Simd, Words};
+use std::hint::black_box;
 use strata_plan::WeightType;
 
 pub(crate) trait Decoder {
@@ -106,8 +107,9 @@ macro_rules! block_types {
             fn expand<S: Simd>(at: Cursor<S>, lines: &mut [Line; GROUP], row: usize) {
                 let Group { quads, scales, offsets } = Self::group(at);
                 let offsets = offsets.unwrap_or([Floats::splat(-0.0); 2]);
-                for (q, lines) in lines.as_chunks_mut::<4>().0.iter_mut().enumerate() {
-                    expand_quad(quads[q], $zero, [scales[q / 4], offsets[q / 4]], lines, row);
+                // With its length hidden, this loop is not unrolled for every type, which would be slow to compile.
+                for (q, lines) in black_box(lines.as_chunks_mut::<4>().0).iter_mut().enumerate() {
+                    expand_quad(quads[q % 8], $zero, [scales[q / 4 % 2], offsets[q / 4 % 2]], lines, row);
                 }
             }
         }
@@ -135,10 +137,8 @@ block_types! { at;
         let lines = each!(line in [0 1 2 3] => at.codes(line as usize));
         whole(each!(q in [0 1 2 3 4 5 6 7] => lines[q as usize / 2][q as usize % 2] ^ 0x8080_8080), at.scale())
     };
-    IQ4_NL(zero 128, largest 255, halves false) => whole(indexed(at, const { &raised(IQ4_LEVELS, 128) }), at.scale());
-    IQ4_XS(zero 128, largest 255, halves false) => {
-        whole(indexed(at, const { &raised(IQ4_LEVELS, 128) }), at.scale() * signed_byte(at.sub(), 0))
-    };
+    IQ4_NL(zero 128, largest 255, halves false) => whole(iq4_codes(at), at.scale());
+    IQ4_XS(zero 128, largest 255, halves false) => whole(iq4_codes(at), at.scale() * signed_byte(at.sub(), 0));
     MXFP4(zero 12, largest 24, halves false) => {
         whole(indexed(at, const { &raised(FP4_LEVELS, 12) }), at.sub().gather(&HALF_E8M0).float_bits())
     };
@@ -179,43 +179,42 @@ block_types! { at;
         halved(levels(words, &IQ1_CODES), each!(h in [0 1] => d.halves()[0] * odd(scales.field(3 * h, 3), 0.125)))
     };
     IQ2_XXS(zero 43, largest 86, halves false) => {
-        let [indices, word] = at.codes(0);
-        let entries = each!(k in [0 1 2 3] => (indices >> (8 * k)).gather(&codebooks::IQ2_XXS.nibbles));
-        whole(signed(entries, even_signs(spread_sevens(word)), &IQ2_CODES), at.scale() * odd(word >> 28, 0.125))
+        let word = at.codes(0)[1];
+        let signs = even_signs(spread_sevens(word));
+        let words = each!(k in [0 1 2 3] => with_signs(at.entry(k, &codebooks::IQ2_XXS.nibbles), signs, k));
+        whole(levels(words, &IQ2_CODES), at.scale() * odd(word >> 28, 0.125))
     };
     IQ2_XS(zero 43, largest 86, halves true) => {
-        let words = at.codes(0);
-        let entries = each!(k in [0 1 2 3] => {
-            (words[k as usize / 2] >> (16 * (k % 2))).gather(&codebooks::IQ2_XS.nibbles)
+        let [first, second] = at.codes(0);
+        // The sign bytes of entries 0, 2, 1 and 3.
+        let signs = even_signs(((first >> 9) & 0x007f_007f) | ((second >> 1) & 0x7f00_7f00));
+        let words = each!(k in [0 1 2 3] => {
+            with_signs(at.entry(2 * k, &codebooks::IQ2_XS.nibbles), signs, k % 2 * 2 + k / 2)
         });
-        // The sign bytes of entries 0, 2, 1 and 3, so those are exchanged there and back.
-        let signs = even_signs(((words[0] >> 9) & 0x007f_007f) | ((words[1] >> 1) & 0x7f00_7f00));
-        let [a, b, e, f, c, d, g, h] = signed([entries[0], entries[2], entries[1], entries[3]], signs, &IQ2_CODES);
-        halved([a, b, c, d, e, f, g, h], each!(h in [0 1] => at.scale() * odd(at.sub().field(4 * h, 4), 0.125)))
+        halved(levels(words, &IQ2_CODES), each!(h in [0 1] => at.scale() * odd(at.sub().field(4 * h, 4), 0.125)))
     };
     IQ2_S(zero 43, largest 86, halves true) => {
         let ([low, signs], sub) = (at.codes(0), at.sub());
-        let entries = each!(k in [0 1 2 3] => {
-            (low.field(8 * k, 8) | (move_bits(sub, 2 * k, 8) & 0x300)).gather(&codebooks::IQ2_S.nibbles)
+        let words = each!(k in [0 1 2 3] => {
+            let index = low.field(8 * k, 8) | (move_bits(sub, 2 * k, 8) & 0x300);
+            with_signs(index.gather(&codebooks::IQ2_S.nibbles), signs, k)
         });
-        let scales = each!(h in [0 1] => at.scale() * odd(sub.field(8 + 4 * h, 4), 0.125));
-        halved(signed(entries, signs, &IQ2_CODES), scales)
+        halved(levels(words, &IQ2_CODES), each!(h in [0 1] => at.scale() * odd(sub.field(8 + 4 * h, 4), 0.125)))
     };
     IQ3_XXS(zero 62, largest 124, halves false) => {
-        let (indices, word) = (at.codes(0), at.extra());
-        let quads = each!(q in [0 1 2 3 4 5 6 7] => {
-            (indices[q as usize / 4] >> (8 * (q % 4))).gather(&codebooks::IQ3_XXS.nibbles)
-        });
+        let (word, table) = (at.extra(), const { &mirrored(&IQ3_XXS_LEVELS, 8, 62) });
         let signs = even_signs(spread_sevens(word));
-        whole(signed_quads(quads, signs, const { &mirrored(&IQ3_XXS_LEVELS, 62) }), at.scale() * odd(word >> 28, 0.25))
+        let quads = each!(q in [0 1 2 3 4 5 6 7] => {
+            with_quad_signs(at.entry(q, &codebooks::IQ3_XXS.nibbles), signs, q).look_up(table)
+        });
+        whole(quads, at.scale() * odd(word >> 28, 0.25))
     };
     IQ3_S(zero 15, largest 30, halves false) => {
-        let (low, top) = (at.codes(0), at.sub());
+        let (top, signs, table) = (at.sub(), at.extra(), const { &mirrored(&IQ3_S_LEVELS, 8, 15) });
         let quads = each!(q in [0 1 2 3 4 5 6 7] => {
-            (low[q as usize / 4].field(8 * (q % 4), 8) | ((top << (8 - q)) & 0x100)).gather(&codebooks::IQ3_S.nibbles)
+            with_quad_signs(at.entry(q, &IQ3_S_PAIRS) >> (move_bits(top, q, 2) & 4), signs, q).look_up(table)
         });
-        let scale = at.scale() * odd(at.block_extra().field(4 * at.index(), 4), 1.0);
-        whole(signed_quads(quads, at.extra(), const { &mirrored(&IQ3_S_LEVELS, 15) }), scale)
+        whole(quads, at.scale() * odd(at.block_extra().field(4 * at.index(), 4), 1.0))
     };
 }
 
@@ -228,26 +227,36 @@ const fn raised(levels: [i8; 16], zero: u8) -> [u8; 16] {
     codes
 }
 
-/// The codes of the levels, and from index 8 on those of their negatives.
-const fn mirrored(levels: &[i8], zero: u8) -> [u8; 16] {
+/// The codes of the levels, and from index `negative` on those of their negatives.
+const fn mirrored(levels: &[i8], negative: usize, zero: u8) -> [u8; 16] {
     let (mut both, mut i) = ([0; 16], 0);
     while i < levels.len() {
-        (both[i], both[8 + i]) = (levels[i], -levels[i]);
+        (both[i], both[negative + i]) = (levels[i], -levels[i]);
         i += 1;
     }
     raised(both, zero)
 }
 
-const IQ2_CODES: [u8; 16] = mirrored(&IQ2_LEVELS, 43);
+const IQ2_CODES: [u8; 16] = mirrored(&IQ2_LEVELS, 4, 43);
 
-/// In eighths: the levels plus one eighth, and from index 8 on less one eighth.
+/// In eighths: the levels plus one eighth, and from index 4 on less one eighth.
 const IQ1_CODES: [u8; 16] = {
     let (mut eighths, mut i) = ([0; 16], 0);
     while i < IQ1_LEVELS.len() {
-        (eighths[i], eighths[8 + i]) = (8 * IQ1_LEVELS[i] + 1, 8 * IQ1_LEVELS[i] - 1);
+        (eighths[i], eighths[4 + i]) = (8 * IQ1_LEVELS[i] + 1, 8 * IQ1_LEVELS[i] - 1);
         i += 1;
     }
     raised(eighths, 9)
+};
+
+/// Entry `i` in the low nibbles and `256 + i` in the high ones, so that an index's top bit is needed only afterwards.
+static IQ3_S_PAIRS: [u32; 256] = {
+    let (mut pairs, mut i) = ([0; 256], 0);
+    while i < 256 {
+        pairs[i] = codebooks::IQ3_S.nibbles[i] | (codebooks::IQ3_S.nibbles[256 + i] << 4);
+        i += 1;
+    }
+    pairs
 };
 
 /// The bits of half of each scale, since the FP4 levels are doubled.
@@ -332,10 +341,10 @@ fn five_bits<S: Simd>(at: Cursor<S>) -> [Words<S>; 8] {
     with_top_bit(nibbles(four_words(at)), at.extra(), 4)
 }
 
+/// Looks up nibbles that are below 8, and so need no masks.
 #[inline(always)]
 fn levels<S: Simd>(words: [Words<S>; 4], table: &[u8; 16]) -> [Words<S>; 8] {
-    let indices = nibbles(words);
-    each!(q in [0 1 2 3 4 5 6 7] => indices[q as usize].look_up(table))
+    each!(q in [0 1 2 3 4 5 6 7] => (words[q as usize / 2] >> (4 * (q % 2))).look_up(table))
 }
 
 /// Looks up the indices coding.
@@ -344,21 +353,31 @@ fn indexed<S: Simd>(at: Cursor<S>, table: &[u8; 16]) -> [Words<S>; 8] {
     let words = four_words(at);
     each!(q in [0 1 2 3 4 5 6 7] => {
         let (word, first) = (words[q as usize / 2], 16 * (q % 2));
-        (((word >> first) & 0x0f0f) | (move_bits(word, first + 4, 16) & 0x0f0f_0000)).look_up(table)
+        (Words(S::join_halves((word >> first).0, move_bits(word, first + 4, 16).0)) & 0x0f0f_0f0f).look_up(table)
     })
 }
 
-/// The entry with the given low byte and top three bits, with the bit `negative` as the top bit of every nibble.
+#[inline(always)]
+fn iq4_codes<S: Simd>(at: Cursor<S>) -> [Words<S>; 8] {
+    if !S::CENTRES_BYTES {
+        return indexed(at, const { &raised(IQ4_LEVELS, 128) });
+    }
+    // Raised in this way, the compiler sees that centring undoes it.
+    let signed = indexed(at, const { &raised(IQ4_LEVELS, 0) });
+    each!(q in [0 1 2 3 4 5 6 7] => signed[q as usize] ^ 0x8080_8080)
+}
+
+/// The entry with the given low byte and top three bits, with the bit `negative` as bit 2 of every nibble.
 #[inline(always)]
 fn iq1_word<S: Simd>(low: Words<S>, top: Words<S>, negative: Words<S>) -> Words<S> {
-    let top_bits = Words(S::mul_halves(negative.repeat_byte(0).0, S::splat(0x0088_0088)));
+    let top_bits = Words(S::mul_halves(negative.repeat_byte(0).0, S::splat(0x0044_0044)));
     (low | (top << 8)).gather(&codebooks::IQ1.nibbles) | top_bits
 }
 
 /// Gives each of four 7-bit fields a byte.
 #[inline(always)]
 fn spread_sevens<S: Simd>(word: Words<S>) -> Words<S> {
-    let pairs = (word & 0x3fff) | ((word << 2) & 0x3fff_0000);
+    let pairs = Words::<S>(S::join_halves(word.0, (word << 2).0));
     (pairs & 0x007f_007f) | ((pairs << 1) & 0x7f00_7f00)
 }
 
@@ -369,24 +388,22 @@ fn even_signs<S: Simd>(sevens: Words<S>) -> Words<S> {
     sevens | ((sevens ^ (sevens >> 4)) & 0x0f0f_0f0f).look_up(&PARITY)
 }
 
-/// One byte of `signs` as the top bits of a word of the nibbles coding. The word's other bits mean nothing.
+/// One byte of `signs` as bit `place`, 2 or 3, of each nibble of the nibbles coding. Other bits mean nothing.
 #[inline(always)]
-fn spread_signs<S: Simd>(signs: Words<S>, byte: u32) -> Words<S> {
+fn spread_signs<S: Simd>(signs: Words<S>, byte: u32, place: u32) -> Words<S> {
     // Even signs belong in the low half and odd ones in the high. Each product is two shifted copies, which meet
     // in one unused bit only.
-    Words(S::mul_halves((signs.repeat_byte(byte) & 0x00aa_0055).0, S::splat(0x0104_0208)))
+    Words(S::mul_halves((signs.repeat_byte(byte) & 0x00aa_0055).0, S::splat(0x0041_0082 << (place - 1))))
 }
 
-/// Looks up entries of eight level indices, each with a byte of `signs`.
+/// Gives an entry of eight level indices below 4 one byte of `signs`.
 #[inline(always)]
-fn signed<S: Simd>(entries: [Words<S>; 4], signs: Words<S>, table: &[u8; 16]) -> [Words<S>; 8] {
-    levels(each!(k in [0 1 2 3] => entries[k as usize] | (spread_signs(signs, k) & 0x8888_8888)), table)
+fn with_signs<S: Simd>(entry: Words<S>, signs: Words<S>, byte: u32) -> Words<S> {
+    entry | (spread_signs(signs, byte, 2) & 0x4444_4444)
 }
 
-/// Looks up entries of four level indices, each with half a byte of `signs`.
+/// Gives an entry of four level indices below 8 its half of a byte of `signs`.
 #[inline(always)]
-fn signed_quads<S: Simd>(entries: [Words<S>; 8], signs: Words<S>, table: &[u8; 16]) -> [Words<S>; 8] {
-    each!(q in [0 1 2 3 4 5 6 7] => {
-        (entries[q as usize] | ((spread_signs(signs, q / 2) >> (4 * (q % 2))) & 0x0808_0808)).look_up(table)
-    })
+fn with_quad_signs<S: Simd>(entry: Words<S>, signs: Words<S>, quad: u32) -> Words<S> {
+    entry | ((spread_signs(signs, quad / 2, 3) >> (4 * (quad % 2))) & 0x0808_0808)
 }

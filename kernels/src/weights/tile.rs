@@ -109,12 +109,13 @@ impl<'a> Tile<'a> {
 
 vectorised! {
     fn expand<S, D: Decoder>(tile: &Tile, first_group: usize, lines: &mut [Line]) {
-        for (index, lines) in lines.as_chunks_mut::<GROUP>().0.iter_mut().enumerate() {
-            tile.prefetch::<S, D>(first_group + index);
-            for part in 0..ROWS / S::LANES {
-                let row = part * S::LANES;
-                D::expand::<S>(tile.at::<S, D>(first_group + index, row), lines, row);
+        let (groups, parts) = (lines.as_chunks_mut::<GROUP>().0, ROWS / S::LANES);
+        for step in 0..groups.len() * parts {
+            let (index, row) = (step / parts, step % parts * S::LANES);
+            if row == 0 {
+                tile.prefetch::<S, D>(first_group + index);
             }
+            D::expand::<S>(tile.at::<S, D>(first_group + index, row), &mut groups[index], row);
         }
     }
 }
@@ -185,6 +186,14 @@ impl<S: Simd> Cursor<'_, S> {
         let lines = self.layout.code_lines as usize;
         assert!(line < lines);
         self.load(0, self.group.wrapping_mul(lines).wrapping_add(line), 8)
+    }
+
+    /// The entry of `table` whose index starts at one of the group's eight code bytes.
+    #[inline(always)]
+    pub fn entry<const N: usize>(self, byte: u32, table: &[u32; N]) -> Words<S> {
+        assert!(self.layout.code_lines == 1 && byte < 8 && (N == 256 || (N == 512 && byte.is_multiple_of(2))));
+        // SAFETY: see the type.
+        Words(unsafe { S::load_entries(table, self.address(0, self.group, 8), byte) })
     }
 
     #[inline(always)]
