@@ -3,12 +3,14 @@
 //! `cargo bench -p strata-kernels -- --help` lists the options.
 
 use clap::Parser;
+use std::num::NonZeroUsize;
 use std::time::{Duration, Instant};
 use strata_kernels::cpu::{Cpu, ExpertJob, InstructionSet, workspace_bytes};
 use strata_kernels::weights::layout::{expert_bytes, matrix_bytes};
 use strata_kernels::weights::{decode_gguf, repack};
 use strata_plan::op::{FeedForward, Matrix, Op, Residual, Routed, Shape, Update};
 use strata_plan::{BufferId, Precision, WeightType};
+use strata_system::Pages;
 
 const WIDTH: u32 = 2560;
 /// The nearest to the real model's 640 that every type allows.
@@ -20,12 +22,12 @@ const PROMPT_TOKENS: u32 = 32;
 struct Options {
     /// Weight types, such as Q2_0 [default: all]
     types: Vec<String>,
-    /// Instruction sets [default: all that this CPU has]
+    /// Instruction sets [default: the best that this CPU has]
     #[arg(long, value_delimiter = ',')]
     isa: Vec<InstructionSet>,
-    /// [default: one for each logical CPU]
+    /// [default: one for each physical core]
     #[arg(long)]
-    threads: Option<usize>,
+    threads: Option<NonZeroUsize>,
     /// Size of the experts that are drawn from; it should be far beyond the caches
     #[arg(long, default_value_t = 2048)]
     mebibytes: u64,
@@ -43,7 +45,7 @@ struct Options {
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     let mut options = Options::parse();
     if options.isa.is_empty() {
-        options.isa = InstructionSet::ALL.into_iter().filter(|set| set.is_available()).collect();
+        options.isa.push(InstructionSet::best());
     }
     let name = |format: &WeightType| format!("{format:?}");
     let find = |wanted: &String| {
@@ -51,9 +53,13 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         known.ok_or_else(|| format!("{wanted} is not one of {:?}", WeightType::ALL))
     };
     let types: Vec<_> = options.types.iter().map(find).collect::<Result<_, _>>()?;
-    let threads = options.threads.map_or_else(|| std::thread::available_parallelism().map(usize::from), Ok)?;
+    let threads = options.threads.map_or_else(strata_system::physical_cores, usize::from);
     let precision = if options.float { Precision::Float } else { Precision::Fast };
     let time = Duration::from_millis(options.milliseconds);
+    let largest_call = u64::from(USED) * expert_bytes(&routed(WeightType::F32, USED));
+    // As in the runtime: huge pages, and pinned workers.
+    let mut blobs = Pages::zeroed(largest_call.max(options.mebibytes << 20) as usize)?;
+    let shares = strata_system::cpu_shares(threads);
 
     println!("{threads} threads (repacking: 1), {USED} experts of {WIDTH} x {HIDDEN} a call, medians");
     println!("{:8} {:9} {:>12} {:>13} {:>17}", "type", "set", "repack GB/s", "1 token GB/s", "32 tokens GMAC/s");
@@ -65,11 +71,14 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         repack(format, HIDDEN, &rows, &mut tiles);
         blob.extend(tiles);
         let experts = ((options.mebibytes << 20) / blob.len() as u64).max(USED.into()) as u32;
-        let (routed, blobs) = (routed(format, experts), Aligned::repeat(&blob, experts as usize));
+        let routed = routed(format, experts);
+        blobs.chunks_exact_mut(blob.len()).take(experts as usize).for_each(|place| place.copy_from_slice(&blob));
         for &set in &options.isa {
             let mut cpu = Cpu::new(threads, set, precision, workspace(&routed))?;
-            let [one, many] =
-                [1, PROMPT_TOKENS].map(|tokens| time_experts(&mut cpu, &routed, blobs.bytes(), tokens, time));
+            if let Some(shares) = &shares {
+                cpu.on_each_worker(|worker| _ = strata_system::pin_thread(&shares[worker]));
+            }
+            let [one, many] = [1, PROMPT_TOKENS].map(|tokens| time_experts(&mut cpu, &routed, &blobs, tokens, time));
             let streamed = (u64::from(USED) * expert_bytes(&routed)) as f64 / one;
             let multiplied = f64::from(3 * WIDTH * HIDDEN) * f64::from(USED * PROMPT_TOKENS) / many;
             let [repacking, streamed, multiplied] = [repacking, streamed, multiplied].map(|rate| rate / 1e9);
@@ -77,26 +86,6 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         }
     }
     Ok(())
-}
-
-/// Starts a cache line, as a weight pack's buffers do.
-struct Aligned {
-    storage: Vec<u8>,
-    start: usize,
-}
-
-impl Aligned {
-    fn repeat(bytes: &[u8], count: usize) -> Self {
-        let mut storage = Vec::<u8>::with_capacity(bytes.len() * count + 64);
-        let start = storage.as_ptr().align_offset(64);
-        storage.resize(start, 0);
-        (0..count).for_each(|_| storage.extend_from_slice(bytes));
-        Self { storage, start }
-    }
-
-    fn bytes(&self) -> &[u8] {
-        &self.storage[self.start..]
-    }
 }
 
 fn random(seed: &mut u64) -> u32 {
@@ -150,7 +139,7 @@ fn time_experts(cpu: &mut Cpu, routed: &Routed, blobs: &[u8], tokens: u32, time:
 
 fn median_seconds(time: Duration, mut work: impl FnMut()) -> f64 {
     let (start, mut samples) = (Instant::now(), Vec::new());
-    while samples.is_empty() || start.elapsed() < time {
+    while samples.len() < 3 || start.elapsed() < time {
         let before = Instant::now();
         work();
         samples.push(before.elapsed());
