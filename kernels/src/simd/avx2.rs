@@ -38,6 +38,13 @@ macro_rules! gather_by_loads {
     }};
 }
 
+#[inline]
+#[target_feature(enable = "avx2")]
+fn require(value: __m256i) {
+    // SAFETY: it is only a comment.
+    unsafe { asm!("/* {} */", in(ymm_reg) value, options(nomem, nostack, preserves_flags)) };
+}
+
 impl Simd for Avx2 {
     const LANES: usize = 8;
     const CENTRES_BYTES: bool = true;
@@ -74,6 +81,7 @@ impl Simd for Avx2 {
                 _ => gather_by_loads!(table, first, 8, "movzx {i:e}, word ptr", mask = N - 1),
             }
         }
+        fn finish_before_next_entries(value: __m256i) { require(value) }
 
         fn splat(word: u32) -> __m256i { _mm256_set1_epi32(word as i32) }
         fn and(a: __m256i, b: __m256i) -> __m256i { _mm256_and_si256(a, b) }

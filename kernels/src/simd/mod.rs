@@ -55,6 +55,10 @@ pub(crate) trait Simd: Copy {
             Self::gather(table.as_ptr(), Self::and(bits, Self::splat(N as u32 - 1)))
         }
     }
+    /// Only orders the code. The compiler would put all of a group's [`Self::load_entries`] before all of its
+    /// arithmetic, further apart than an older CPU can overlap them.
+    #[inline(always)]
+    fn finish_before_next_entries(_value: Self::W) {}
 
     fn splat(word: u32) -> Self::W;
     fn and(a: Self::W, b: Self::W) -> Self::W;

@@ -205,14 +205,14 @@ block_types! { at;
         let (word, table) = (at.extra(), const { &mirrored(&IQ3_XXS_LEVELS, 8, 62) });
         let signs = even_signs(spread_sevens(word));
         let quads = each!(q in [0 1 2 3 4 5 6 7] => {
-            with_quad_signs(at.entry(q, &codebooks::IQ3_XXS.nibbles), signs, q).look_up(table)
+            signed_quad(at.entry(q, &codebooks::IQ3_XXS.nibbles), signs, q, table)
         });
         whole(quads, at.scale() * odd(word >> 28, 0.25))
     };
     IQ3_S(zero 15, largest 30, halves false) => {
         let (top, signs, table) = (at.sub(), at.extra(), const { &mirrored(&IQ3_S_LEVELS, 8, 15) });
         let quads = each!(q in [0 1 2 3 4 5 6 7] => {
-            with_quad_signs(at.entry(q, &IQ3_S_PAIRS) >> (move_bits(top, q, 2) & 4), signs, q).look_up(table)
+            signed_quad(at.entry(q, &IQ3_S_PAIRS) >> (move_bits(top, q, 2) & 4), signs, q, table)
         });
         whole(quads, at.scale() * odd(at.block_extra().field(4 * at.index(), 4), 1.0))
     };
@@ -402,8 +402,10 @@ fn with_signs<S: Simd>(entry: Words<S>, signs: Words<S>, byte: u32) -> Words<S> 
     entry | (spread_signs(signs, byte, 2) & 0x4444_4444)
 }
 
-/// Gives an entry of four level indices below 8 its half of a byte of `signs`.
+/// Looks up an entry of four level indices below 8, with its half of a byte of `signs`.
 #[inline(always)]
-fn with_quad_signs<S: Simd>(entry: Words<S>, signs: Words<S>, quad: u32) -> Words<S> {
-    entry | ((spread_signs(signs, quad / 2, 3) >> (4 * (quad % 2))) & 0x0808_0808)
+fn signed_quad<S: Simd>(entry: Words<S>, signs: Words<S>, quad: u32, table: &[u8; 16]) -> Words<S> {
+    let codes = (entry | ((spread_signs(signs, quad / 2, 3) >> (4 * (quad % 2))) & 0x0808_0808)).look_up(table);
+    S::finish_before_next_entries(codes.0);
+    codes
 }
