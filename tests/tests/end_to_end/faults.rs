@@ -128,3 +128,15 @@ fn the_wrong_card_is_refused_and_the_right_one_found() {
     let second = on("75:12000000000,86:12000000000").succeeded();
     assert!(second.stderr.contains("GPU 1"), "{}", second.stderr);
 }
+
+#[test]
+#[ignore = "slow"]
+fn a_driver_older_than_the_cubins_is_refused() {
+    let built = small_plan();
+    let mut plan = built.plan();
+    plan.target.nvrtc = Some((13, 0));
+    built.replace_plan(&plan);
+    let with = |driver| built.try_score(&TOKENS[..1], &format!("--step 1 --skip-checks --emulate-driver={driver}"));
+    with(12_090).failed(4, &["NVRTC 13.0", "CUDA 12.9", "update the driver"]);
+    with(13_000).succeeded();
+}
