@@ -63,7 +63,7 @@ class Server:
 
 
 class Peaks(threading.Thread):
-    """The most memory that the GPUs and a process have held. Files that it maps do not count."""
+    """The most memory that the GPUs and a process have held. Files that it maps do not count, even in a RAM disk."""
 
     def __init__(self, process: subprocess.Popen[str]) -> None:
         super().__init__(daemon=True)
@@ -77,7 +77,7 @@ class Peaks(threading.Thread):
                 status = Path(f"/proc/{self.process.pid}/status").read_text()
             except OSError:
                 return
-            self.host = max(self.host, 1024 * sum(map(int, re.findall(r"(?:RssAnon|RssShmem|VmPTE):\s+(\d+)", status))))
+            self.host = max(self.host, 1024 * sum(map(int, re.findall(r"(?:RssAnon|VmPTE):\s+(\d+)", status))))
             self.gpu = max(self.gpu, MIB * sum(map(int, subprocess.check_output(query).split())))
             time.sleep(0.25)
 
