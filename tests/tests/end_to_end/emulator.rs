@@ -21,6 +21,7 @@ fn two_gpus() -> (EmulatedDriver, Stream) {
 fn run_with(body: &str, threads: u32, home: usize, mut data: Vec<u32>) -> Result<Vec<u32>> {
     let source = format!(
         "#define HAS_ASYNC_COPY 1
+        #define MMA_DEPTH 16
         #include \"primitives.cuh\"
         struct Parameters {{ u64 skipped[4]; u32* data; }};
         KERNEL(probe, 1024, 1) {{
@@ -97,7 +98,7 @@ fn fragments_multiply_as_matrices() {
     let body = "float c[4] = {1, 1, 1, 1};
         u32 a[4];
         load_weight_words(a, data + 8 * t);
-        for (int i = 0; i < 2; ++i) multiply_accumulate(c, a, data[8 * t + 4], data[8 * t + 5]);
+        for (int i = 0; i < 2; ++i) multiply_fragments(c, a, data[8 * t + 4], data[8 * t + 5]);
         for (int i = 0; i < 4; ++i) data[512 + (t / 4 + i / 2 * 8) * 8 + t % 4 * 2 + i % 2] = as_bits(c[i]);";
     let data = run_with(body, 32, 0, data).unwrap();
     for (index, &bits) in data[512..640].iter().enumerate() {
