@@ -130,7 +130,7 @@ fn shared_memory_is_poison_until_a_copy_is_waited_for() {
 #[test]
 fn mistakes_are_named() {
     let cases = [
-        ("if (t == 5) return; data[t] = shuffle(t, 0);", "deadlock: lanes ffffffdf wait at kernel.cpp:6"),
+        ("if (t == 5) return; data[t] = shuffle(t, 0);", "deadlock: lanes ffffffdf wait at kernel.cpp:7"),
         ("if (t % 2) sync_block(); else sync_warp();", "deadlock"),
         ("if (t % 2) data[t] = shuffle(t, 0);\n else data[t] = ballot(t);", "the warp diverged"),
         ("shared[1000 + t] = 1;", "shared byte 4"),
