@@ -3,6 +3,8 @@
 
 cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit
 
+target=${CARGO_TARGET_DIR:-$PWD/target}
+
 has() {
     command -v "$1" >/dev/null
 }
@@ -10,6 +12,11 @@ has() {
 fail() {
     echo "error: $1" >&2
     exit 1
+}
+
+# Runs a command with the Rust that .ci/run puts in .toolchain, if it is there: the oldest supported, with other targets.
+cross() {
+    PATH="$PWD/.toolchain/bin:$PATH" CARGO_TARGET_DIR="$target/cross" "$@"
 }
 
 # Installs packages into .venv, and puts that first on the path. stratac finds NVRTC there.
@@ -24,7 +31,7 @@ use_python() {
 # Leaves a Hugging Face model in models/NAME-Q8_0.gguf.
 fetch_model() {
     local file="models/${1#*/}-Q8_0.gguf"
-    [ -f "$file" ] || python3 tools/convert.py "$1" "$file"
+    [ -f "$file" ] || python3 -m tools.models.convert "$1" "$file"
 }
 
 has cargo || fail "cargo is not installed; install Rust 1.94 or later with rustup"

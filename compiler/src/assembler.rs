@@ -1,6 +1,6 @@
 //! What turns a kernel's source into a loadable image.
 
-use strata_kernels::cuda::KernelSource;
+use strata_cuda::KernelSource;
 use strata_plan::Resources;
 
 /// NVRTC in the product; the tests' GPU emulator brings the host's C++ compiler.
@@ -13,7 +13,7 @@ pub trait Assembler: Sync {
         None
     }
 
-    /// Compiles for `arch`, 86 for `sm_86`, with `strata_kernels::cuda::HEADERS` as the only includes.
+    /// Compiles for `arch`, 86 for `sm_86`, with `strata_cuda::HEADERS` as the only includes.
     /// Called from many threads at once. The error is the compiler's log.
     fn assemble(&self, kernel: &KernelSource, arch: u32) -> Result<(Vec<u8>, Resources), String>;
 }

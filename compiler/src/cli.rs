@@ -2,6 +2,7 @@
 
 use crate::options::{Machine, Settings};
 use clap::{Args, Parser, Subcommand};
+use std::ffi::OsString;
 use std::path::PathBuf;
 use strata_command::VERSION;
 
@@ -9,9 +10,12 @@ use strata_command::VERSION;
 #[derive(Parser)]
 #[command(name = "stratac", version = VERSION.as_str(), after_help = "\
 Examples:
+  stratac run model.gguf                      build a plan or reuse one, and chat
   stratac build model.gguf                    for this machine, with the largest context that fits
   stratac fit model.gguf --gpu rtx5090        would it fit there?
   stratac explain plan.sp --html plan.html    see what was decided
+
+Wherever a model is named, OWNER/REPO or OWNER/REPO:QUANT names one on the Hugging Face Hub.
 
 Exit codes: 2 usage, 3 a bad or damaged file, 4 does not fit or the wrong machine, 5 a fault.")]
 pub struct Cli {
@@ -21,6 +25,13 @@ pub struct Cli {
 
 #[derive(Subcommand)]
 pub enum Command {
+    /// Fetch a model, build a plan for this machine or reuse one, and start strata-run
+    #[command(mut_arg("output", |output| output.hide(true)), after_help = "\
+Examples:
+  stratac run ISTA-DASLab/Qwen3.8-Flash-Next-GSQ-RCO-GGUF
+  stratac run ISTA-DASLab/Qwen3.8-Flash-Next-GSQ-RCO-GGUF:IQ3_S --ctx 128k -- --serve
+  stratac run model.gguf -- --prompt \"Why is the sky blue?\"")]
+    Run(Run),
     /// Compile a model into a plan and a weight pack
     #[command(after_help = "\
 Examples:
@@ -63,6 +74,8 @@ Examples:
         #[arg(short, long, value_name = "FILE")]
         output: PathBuf,
     },
+    /// List the plans, packs and downloads that are kept on disk, or remove some
+    Cache(Cache),
     /// Install NVIDIA's CUDA compiler library into the cache folder, through pip
     InstallNvrtc,
     /// Print a completion script for a shell
@@ -71,9 +84,39 @@ Examples:
 }
 
 #[derive(Args)]
+pub struct Run {
+    /// A model on the Hub or on disk, or a recipe [default: strata.toml, else the only model in this folder]
+    #[arg(value_name = "OWNER/REPO[:QUANT] | MODEL.gguf | RECIPE.toml")]
+    pub input: Option<PathBuf>,
+    /// Options for strata-run
+    #[arg(last = true, value_name = "OPTIONS")]
+    pub options: Vec<OsString>,
+    /// Ask the Hub for newer files, and build the plan again
+    #[arg(long)]
+    pub refresh: bool,
+    #[command(flatten)]
+    pub kernels: Kernels,
+    #[command(flatten)]
+    pub settings: Settings,
+}
+
+#[derive(Args)]
+pub struct Cache {
+    /// Remove what is kept under this name; may be repeated
+    #[arg(long, value_name = "NAME")]
+    pub remove: Vec<String>,
+    /// Also remove its files from the Hugging Face cache, which other programs may use
+    #[arg(long, requires = "remove")]
+    pub downloads: bool,
+    /// Print JSON
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Args)]
 pub struct Fit {
-    /// A model, any of its shards, or a recipe [default: strata.toml, else the only model in this folder]
-    #[arg(value_name = "MODEL.gguf | RECIPE.toml")]
+    /// A model on disk or on the Hub, or a recipe [default: strata.toml, else the only model in this folder]
+    #[arg(value_name = "MODEL.gguf | OWNER/REPO[:QUANT] | RECIPE.toml")]
     pub input: Option<PathBuf>,
     /// Print JSON
     #[arg(long)]
@@ -87,14 +130,20 @@ pub struct Build {
     /// Compile and verify everything from the model's headers, and write no plan or pack
     #[arg(long)]
     pub dry_run: bool,
+    #[command(flatten)]
+    pub kernels: Kernels,
+    #[command(flatten)]
+    pub fit: Fit,
+}
+
+#[derive(Args)]
+pub struct Kernels {
     /// The NVRTC library, or a folder or toolkit that holds it [default: search]
     #[arg(long, value_name = "PATH")]
     pub nvrtc: Option<PathBuf>,
     /// Where compiled kernels are kept [default: strata/kernels in the user's cache folder]
     #[arg(long, value_name = "FOLDER")]
     pub cache: Option<PathBuf>,
-    #[command(flatten)]
-    pub fit: Fit,
 }
 
 #[derive(Args)]
@@ -133,8 +182,9 @@ impl Command {
             | Self::Fit(Fit { json, .. })
             | Self::Check(Check { json, .. })
             | Self::Explain(Explain { json, .. })
+            | Self::Cache(Cache { json, .. })
             | Self::Gpus { json } => *json,
-            Self::Headers { .. } | Self::InstallNvrtc | Self::Completions { .. } => false,
+            Self::Run(_) | Self::Headers { .. } | Self::InstallNvrtc | Self::Completions { .. } => false,
         }
     }
 }

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use strata_command::paths::folder_of;
 use strata_command::staged;
-use strata_kernels::cuda::{HEADERS, KernelSource};
+use strata_cuda::{HEADERS, KernelSource};
 use strata_plan::Resources;
 
 /// Each compilation can take a few hundred megabytes.
@@ -17,18 +17,18 @@ const STACK_BYTES: usize = 64 << 20;
 
 pub type Cubin = (Vec<u8>, Resources);
 
-pub struct Workshop<'a> {
+pub struct KernelCache<'a> {
     assembler: &'a dyn Assembler,
-    cache: Option<PathBuf>,
+    folder: Option<PathBuf>,
     identity: String,
     compiled: AtomicUsize,
     abandoned: AtomicBool,
 }
 
-impl<'a> Workshop<'a> {
-    pub fn new(assembler: &'a dyn Assembler, cache: Option<PathBuf>) -> Self {
+impl<'a> KernelCache<'a> {
+    pub fn new(assembler: &'a dyn Assembler, folder: Option<PathBuf>) -> Self {
         let identity = assembler.identity();
-        Self { assembler, cache, identity, compiled: AtomicUsize::new(0), abandoned: AtomicBool::new(false) }
+        Self { assembler, folder, identity, compiled: AtomicUsize::new(0), abandoned: AtomicBool::new(false) }
     }
 
     /// How many kernels were not in the cache.
@@ -60,10 +60,10 @@ impl<'a> Workshop<'a> {
         }
         let launch = format!("{} {arch} {} {}", kernel.name, kernel.threads, kernel.dynamic_shared_bytes);
         let mut key = blake3::Hasher::new();
-        for text in [self.identity.as_str(), &launch].into_iter().chain(with_includes(&kernel.source, HEADERS)) {
+        for text in [self.identity.as_str(), &launch].into_iter().chain(with_includes(&kernel.source, &HEADERS)) {
             key.update(&(text.len() as u64).to_le_bytes()).update(text.as_bytes());
         }
-        let entry = self.cache.as_ref().map(|folder| folder.join(key.finalize().to_hex().as_str()));
+        let entry = self.folder.as_ref().map(|folder| folder.join(key.finalize().to_hex().as_str()));
         if let Some(cubin) = entry.as_deref().and_then(load) {
             return Ok(cubin);
         }
@@ -148,10 +148,10 @@ mod tests {
                 dynamic_shared_bytes: 0,
             };
             let assembler = Echo(identity);
-            let workshop = Workshop::new(&assembler, Some(cache.path().into()));
-            let cubins = workshop.assemble(&[(&kernel, arch)], &ProgressBar::hidden())?;
+            let kernel_cache = KernelCache::new(&assembler, Some(cache.path().into()));
+            let cubins = kernel_cache.assemble(&[(&kernel, arch)], &ProgressBar::hidden())?;
             assert_eq!(cubins, [assembler.assemble(&kernel, arch).unwrap()]);
-            Result::<_>::Ok(workshop.compiled())
+            Result::<_>::Ok(kernel_cache.compiled())
         };
         let runs = [("a", "x", 86), ("a", "x", 86), ("b", "x", 86), ("a", "y", 86), ("a", "x", 90)];
         assert_eq!(runs.map(|(identity, source, arch)| compiled(identity, source, arch).unwrap()), [1, 0, 1, 1, 1]);

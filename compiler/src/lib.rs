@@ -1,7 +1,8 @@
 //! Compiles a GGUF model into a verified plan.
 //!
-//! `options` and `machine` say what is wanted, `fit` tries `layout`s of the `model` until one is within its budgets,
-//! `cubins` and `pack` make the kernels and the weights, and `commands` ties them together.
+//! `options` and `machine` say what is wanted, and `arch` turns the `model` into a `graph`. A `layout` takes that through
+//! the passes `partition`, `lower` and `memory`, and `fit` tries layouts for the fastest by the `estimate` that is within
+//! its budgets. `cubins` and `pack` make the kernels and the weights, and `commands` ties them together.
 //!
 //! This crate's Rust interface is internal to the workspace and unstable.
 
@@ -12,16 +13,25 @@ mod assembler;
 mod cli;
 mod commands;
 mod cubins;
+mod estimate;
 mod explain;
 mod fit;
 mod graph;
+mod hub;
 mod ledger;
+mod lower;
 mod machine;
+mod memory;
 #[allow(unsafe_code, reason = "calls NVRTC")]
 mod nvrtc;
 mod options;
 mod output;
+mod partition;
+mod space;
+mod store;
+mod tables;
 mod tokenizer;
+mod turns;
 
 // Public only for the workspace's tests.
 #[doc(hidden)]

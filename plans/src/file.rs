@@ -1,8 +1,10 @@
 //! A plan as bytes. `docs/plan-format.md` specifies them.
 
-use crate::{Hash, Plan};
+use crate::wire::{Convert, v1, v2};
+use crate::{Hash, Plan, features};
 
-pub const FORMAT_VERSION: u32 = 1;
+/// The one that is written. Every earlier one is read too.
+pub const FORMAT_VERSION: u32 = 2;
 
 const MAGIC: [u8; 8] = *b"STRATAP\x1a";
 const PRODUCER_BYTES: usize = 16;
@@ -12,6 +14,7 @@ const HASH_BYTES: u64 = 32;
 
 const BODY: u32 = 1;
 const CUBIN: u32 = 2;
+const FEATURES: u32 = 3;
 /// A reader that does not know a section with this flag must refuse the file.
 const REQUIRED: u32 = 1;
 
@@ -19,8 +22,10 @@ const REQUIRED: u32 = 1;
 pub enum FileError {
     #[error("it is not a plan: it does not start with a plan's signature")]
     NotAPlan,
-    #[error("it has format version {found} (from stratac {producer}), and this program reads version {FORMAT_VERSION}")]
+    #[error("it has format version {found} (from stratac {producer}), and this program reads 1 to {FORMAT_VERSION}")]
     Version { found: u32, producer: String },
+    #[error("it needs the feature `{name}` (from stratac {producer}), which this program is too old for")]
+    Feature { name: String, producer: String },
     #[error("it is truncated: it has {found} bytes, and its header needs {needed}")]
     Truncated { found: u64, needed: u64 },
     #[error("it is damaged: {0} does not match its hash")]
@@ -30,32 +35,56 @@ pub enum FileError {
 }
 
 pub fn encode(plan: &Plan) -> Vec<u8> {
-    let body = postcard::to_stdvec(plan).expect("a plan holds nothing that postcard cannot encode");
+    let body: v2::Plan = plan.clone().convert();
+    let body = postcard::to_stdvec(&body).expect("a plan holds nothing that postcard cannot encode");
+    let features = plan.features().join("\n");
     let cubins = plan.kernels.iter().map(|kernel| (CUBIN, kernel.image.as_slice()));
-    join(&[(BODY, body.as_slice())].into_iter().chain(cubins).collect::<Vec<_>>(), REQUIRED)
+    join(&[(BODY, &body[..]), (FEATURES, features.as_bytes())].into_iter().chain(cubins).collect::<Vec<_>>(), REQUIRED)
 }
 
 /// Checks every byte against a hash before reading it. Whether the plan is safe to run is for [`crate::verify`].
 pub fn decode(file: &[u8]) -> Result<Plan, FileError> {
-    let sections = split(file)?;
-    if let Some(section) = sections.iter().find(|s| s.flags & REQUIRED != 0 && ![BODY, CUBIN].contains(&s.kind)) {
+    let Container { version, producer, sections } = split(file)?;
+    let of_kind = |kind| sections.iter().filter(|s| s.kind == kind).map(|s| s.bytes).collect::<Vec<_>>();
+    // Features come first, since a new one may explain a section or a body that this program cannot read.
+    let mut needed = of_kind(FEATURES).into_iter().flat_map(|list| list.split(|&byte| byte == b'\n')).map(printable);
+    if let Some(name) = needed.find(|name| !name.is_empty() && !features::is_known(name)) {
+        return Err(FileError::Feature { name, producer });
+    }
+    let is_unknown = |section: &&Section| ![BODY, CUBIN, FEATURES].contains(&section.kind);
+    if let Some(section) = sections.iter().filter(is_unknown).find(|section| section.flags & REQUIRED != 0) {
         return Err(FileError::Malformed(format!("it needs a section of the unknown kind {}", section.kind)));
     }
-    let of_kind = |kind| sections.iter().filter(|s| s.kind == kind).map(|s| s.bytes).collect::<Vec<_>>();
     let (bodies, cubins) = (of_kind(BODY), of_kind(CUBIN));
     let [body] = bodies[..] else {
         return Err(FileError::Malformed(format!("it has {} body sections, and needs 1", bodies.len())));
     };
-    let (mut plan, rest) = postcard::take_from_bytes::<Plan>(body)
-        .map_err(|error| FileError::Malformed(format!("its body cannot be read: {error}")))?;
-    if !rest.is_empty() {
-        return Err(FileError::Malformed(format!("{} bytes of its body are left over", rest.len())));
-    }
+    let mut plan = if version == 1 { upgrade::<v1::Plan>(body) } else { upgrade::<v2::Plan>(body) }?;
     if cubins.len() != plan.kernels.len() {
         return Err(FileError::Malformed(format!("it has {} cubins for {} kernels", cubins.len(), plan.kernels.len())));
     }
     plan.kernels.iter_mut().zip(cubins).for_each(|(kernel, image)| kernel.image = image.to_vec());
     Ok(plan)
+}
+
+fn upgrade<Stored: serde::de::DeserializeOwned + Convert<Plan>>(body: &[u8]) -> Result<Plan, FileError> {
+    let (stored, rest) = postcard::take_from_bytes::<Stored>(body)
+        .map_err(|error| FileError::Malformed(format!("its body cannot be read: {error}")))?;
+    if !rest.is_empty() {
+        return Err(FileError::Malformed(format!("{} bytes of its body are left over", rest.len())));
+    }
+    Ok(stored.convert())
+}
+
+/// A name from the file, as it may go into a message.
+fn printable(name: &[u8]) -> String {
+    name.iter().filter(|byte| byte.is_ascii_graphic()).take(64).map(|&byte| char::from(byte)).collect()
+}
+
+struct Container<'a> {
+    version: u32,
+    producer: String,
+    sections: Vec<Section<'a>>,
 }
 
 struct Section<'a> {
@@ -88,16 +117,15 @@ fn join(sections: &[(u32, &[u8])], flags: u32) -> Vec<u8> {
     file
 }
 
-fn split(file: &[u8]) -> Result<Vec<Section<'_>>, FileError> {
+fn split(file: &[u8]) -> Result<Container<'_>, FileError> {
     if file.is_empty() || !file.iter().zip(MAGIC).all(|(&found, expected)| found == expected) {
         return Err(FileError::NotAPlan);
     }
     let mut reader = Reader { file, at: MAGIC.len() as u64 };
     let version = reader.u32()?;
     let count = reader.u32()?;
-    let producer = reader.array::<PRODUCER_BYTES>()?;
-    if version != FORMAT_VERSION {
-        let producer = producer.iter().filter(|byte| byte.is_ascii_graphic()).map(|&byte| char::from(byte)).collect();
+    let producer = printable(&reader.array::<PRODUCER_BYTES>()?);
+    if !(1..=FORMAT_VERSION).contains(&version) {
         return Err(FileError::Version { found: version, producer });
     }
 
@@ -128,7 +156,7 @@ fn split(file: &[u8]) -> Result<Vec<Section<'_>>, FileError> {
         }
         Ok(Section { kind, flags, bytes })
     };
-    entries.into_iter().enumerate().map(check).collect()
+    Ok(Container { version, producer, sections: entries.into_iter().enumerate().map(check).collect::<Result<_, _>>()? })
 }
 
 struct Reader<'a> {

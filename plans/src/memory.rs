@@ -1,7 +1,5 @@
 //! Where bytes live: files, arenas and buffers.
 
-use serde::{Deserialize, Serialize};
-
 pub type Hash = [u8; 32];
 
 /// Weights are hashed in pieces of this size, so that loading can check them in parallel.
@@ -9,7 +7,7 @@ pub const HASH_PIECE_BYTES: u64 = 8 << 20;
 /// Every buffer starts at a multiple of this, except in a mapped GGUF shard.
 pub const BUFFER_ALIGNMENT: u64 = 256;
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct WeightFile {
     /// Relative to the plan's folder, with `/` between the parts.
     pub path: String,
@@ -20,14 +18,14 @@ pub struct WeightFile {
 }
 
 /// One allocation, made at start.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Arena {
     pub name: String,
     pub place: Place,
     pub bytes: u64,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Place {
     /// Ordinary host memory.
     Host,
@@ -39,7 +37,7 @@ pub enum Place {
     Gpu { device: u32 },
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct BufferId(pub u32);
 
 impl BufferId {
@@ -48,7 +46,7 @@ impl BufferId {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Buffer {
     pub name: String,
     pub arena: u32,
@@ -58,7 +56,7 @@ pub struct Buffer {
 }
 
 /// All that the runtime needs in order to load, reset, snapshot and roll back a model that it does not know.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub enum Role {
     /// Never written after loading.
     Weight(Contents),
@@ -66,25 +64,27 @@ pub enum Role {
     Scratch,
     /// Kept from one run to the next, but no part of a conversation: ports, and what a chunk leaves for the head.
     Exchange,
-    /// A record of `bytes` for every `span` positions. A run at `position` leaves the records below
-    /// `position / span` alone, and reads no later one that it has not written.
+    /// An entry of `bytes` for every `span` positions of the KV pool. A run writes only the entries that its rows
+    /// complete, and reads only those and its sequences' earlier ones.
     PerPosition { bytes: u32, span: u32 },
-    /// Zero at position 0, and valid for one position only, so going back needs a saved copy.
+    /// An equal part for each sequence. It is zero at position 0, and valid for one position only, so going back needs a saved copy.
     Recurrent,
     /// On a GPU: copies of some of the experts in a weight on the host, each of `slot_bytes`. The runtime chooses which.
     /// A chunk's scratch may lie over them. If the weight is mapped, it is read from disk as far as RAM is short.
     Slots { experts: BufferId, slot_bytes: u32 },
-    /// Lists the records of a per-position buffer that have copies elsewhere; all zeros lists none. A step that writes
+    /// Lists the entries of a per-position buffer that have copies elsewhere; all zeros lists none. A step that writes
     /// that buffer updates this one, and the runtime zeroes this one when it writes that.
     Directory { of: BufferId },
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Contents {
     pub file: u32,
     pub offset: u64,
-    /// BLAKE3 of each [`HASH_PIECE_BYTES`] of the buffer. Empty for a table read in place from its GGUF shard.
+    /// BLAKE3 of each [`HASH_PIECE_BYTES`] of the buffer. A format 1 plan has none for a table that is `in_place`.
     pub hashes: Vec<Hash>,
+    /// A table whose rows are read from its GGUF shard as they are needed. It is never loaded, or hashed at start.
+    pub in_place: bool,
 }
 
 impl Contents {

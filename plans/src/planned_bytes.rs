@@ -15,7 +15,7 @@ impl Plan {
         let others = (0..).zip(&self.buffers).filter(|(id, _)| !offloaded.contains(&BufferId(*id)));
         let resident = others.map(|(_, buffer)| buffer).filter(|buffer| {
             let place = self.arenas.get(buffer.arena as usize).map(|arena| arena.place);
-            matches!((place, &buffer.role), (Some(Place::Mapped { .. }), Role::Weight(weight)) if !weight.hashes.is_empty())
+            matches!((place, &buffer.role), (Some(Place::Mapped { .. }), Role::Weight(weight)) if !weight.in_place)
         });
         [self.target.host.overhead_bytes, self.bytes_in(Place::Host), self.pinned_bytes()]
             .into_iter()

@@ -2,10 +2,9 @@
 
 use crate::op::Op;
 use crate::{BufferId, ExpertStep};
-use serde::{Deserialize, Serialize};
 use std::ops::Range;
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Program {
     pub kind: ProgramKind,
     /// The most tokens in one run. Any count from 1 up to it may be run.
@@ -19,36 +18,45 @@ pub struct Program {
     pub stages: Vec<Range<u32>>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum ProgramKind {
-    /// Reads tokens and leaves logits and a shortlist for each.
-    /// The next run may start anywhere from this run's position to its end, which takes the later tokens back.
-    Window,
+    /// Reads tokens and leaves logits and their top k for each. Only this kind takes several sequences in a run.
+    /// A sequence's next run may start anywhere from its first row's position to its end, which rolls the rest back.
+    Decode,
     /// Reads prompt tokens for good, and leaves no logits.
-    Chunk,
-    /// Leaves logits and shortlists for rows of the chunk that has just run. Runs at position 0 and changes no state.
+    Prefill,
+    /// Leaves logits and their top k for rows of the chunk that has just run. Runs at position 0 and changes no state.
     Head,
     /// Guesses the token after the one at its position, which is the conversation's end or follows an earlier
-    /// guess. Leaves logits and a shortlist in row 0, and no trace that a later window or chunk can see.
+    /// guess. Leaves logits and their top k in row 0, and no trace that a later decode step or chunk can see.
     Draft,
     /// Computes one layer's picks from the slots of a GPU that does nothing else. The host starts it while it serves a
-    /// window, after writing inputs, weights, each pick's slot and zero sums to a [`crate::Mailbox`] of the peer's own.
+    /// decode step, after writing inputs, weights, each pick's slot and zero sums to a [`crate::Mailbox`] of the peer's own.
     Peer,
+    /// Makes the embeddings of one tile of an image, between two [`crate::VisionPorts`]. It changes no state.
+    Encode,
 }
 
 impl ProgramKind {
     pub fn name(self) -> &'static str {
         match self {
-            Self::Window => "window",
-            Self::Chunk => "chunk",
+            Self::Decode => "window",
+            Self::Prefill => "chunk",
             Self::Head => "head",
             Self::Draft => "draft",
             Self::Peer => "peer",
+            Self::Encode => "encoder",
         }
+    }
+
+    /// Whether a GPU runs it as a graph of small kernels. The others are launched step by step, on grids that follow
+    /// their rows, and their scratch may borrow the expert cache.
+    pub fn is_graph(self) -> bool {
+        !matches!(self, Self::Prefill | Self::Encode)
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Operation {
     /// For people: `attention`, `experts`.
     pub name: String,
@@ -56,7 +64,7 @@ pub struct Operation {
     pub op: Op,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Step {
     /// The operation that this step is part of. Hand-offs between queues have none.
     pub operation: Option<u32>,
@@ -67,13 +75,13 @@ pub struct Step {
 
 /// The host issues every step, so a host step is complete before any later step of any queue begins.
 /// Nothing else orders two queues but a signal and its wait. A run ends when all queues are empty.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Queue {
     Host,
     Gpu { device: u32, stream: u32 },
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub enum Action {
     /// Runs the step's whole operation on the CPU.
     Host,
@@ -90,20 +98,20 @@ pub enum Action {
 }
 
 /// A kernel's first access is always a [`crate::abi::Control`].
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Launch {
     pub kernel: u32,
     pub grid: [Count; 3],
     pub scalars: [u32; 4],
     /// May start before the launch ahead of it has ended; the kernel itself waits (programmatic dependent launch).
-    pub early: bool,
-    /// Bytes read and written, and arithmetic done, for profiles: the least that the step's job needs.
+    pub dependent: bool,
+    /// Bytes read and written, and arithmetic done, for profiles: the least that one sequence's rows need.
     pub traffic: Extent,
     pub flops_per_token: u64,
 }
 
 /// `fixed + ceil(tokens * per_token / divisor)` blocks. Only a chunk's grids may vary, since the rest are graphs.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Count {
     pub fixed: u32,
     pub per_token: u32,
@@ -121,7 +129,7 @@ impl Count {
 }
 
 /// The bytes from `offset` in a buffer that a step may touch.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Access {
     pub buffer: BufferId,
     pub mode: Mode,
@@ -129,7 +137,7 @@ pub struct Access {
     pub extent: Extent,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Mode {
     Read,
     /// Depends on nothing that was there before.
@@ -137,10 +145,10 @@ pub enum Mode {
     Update,
 }
 
-/// `fixed + per_token * tokens + per_span * floor((position + tokens) / span)` bytes.
+/// `fixed + per_token * tokens + per_span * floor((start + tokens) / span)` bytes, by the run's [`crate::abi::Control`].
 ///
 /// A kernel addresses weights and per-position buffers with 64 bits and every other buffer with 32.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Extent {
     pub fixed: u64,
     pub per_token: u32,
@@ -161,14 +169,14 @@ impl Extent {
         Self { per_span, span, ..Self::fixed(0) }
     }
 
-    pub fn at(self, position: u32, tokens: u32) -> u64 {
-        let spans = (u64::from(position) + u64::from(tokens)) / u64::from(self.span);
+    pub fn at(self, start: u32, tokens: u32) -> u64 {
+        let spans = (u64::from(start) + u64::from(tokens)) / u64::from(self.span);
         self.fixed + u64::from(self.per_token) * u64::from(tokens) + u64::from(self.per_span) * spans
     }
 }
 
 /// One cubin, with one entry point.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Kernel {
     /// The entry point, which says what the kernel does. Kernels for other shapes or types share it.
     pub name: String,
@@ -180,7 +188,6 @@ pub struct Kernel {
     pub dynamic_shared_bytes: u32,
     pub resources: Resources,
     /// Stored in a section of its own.
-    #[serde(skip)]
     pub image: Vec<u8>,
 }
 
@@ -198,7 +205,7 @@ impl std::fmt::Display for Kernel {
 }
 
 /// As read from the cubin.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Resources {
     pub registers: u32,
     pub static_shared_bytes: u32,

@@ -1,8 +1,6 @@
 //! The machine that a plan was made for.
 
-use serde::{Deserialize, Serialize};
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Target {
     /// Empty in a CPU plan.
     pub devices: Vec<Device>,
@@ -27,7 +25,7 @@ impl Target {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Device {
     pub name: String,
     /// Compute capability, 86 for `sm_86`. It chose the kernel variants and the limits.
@@ -45,7 +43,7 @@ pub struct Device {
     pub overhead_bytes: u64,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Host {
     pub os: Os,
     pub cpu: Cpu,
@@ -56,13 +54,13 @@ pub struct Host {
     pub overhead_bytes: u64,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Os {
     Linux,
     Windows,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Cpu {
     X86_64,
     X86_64V3,
@@ -70,7 +68,7 @@ pub enum Cpu {
     Aarch64,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Precision {
     /// Products may round their activations to 8 bits, with a scale for every 32.
     Fast,

@@ -1,8 +1,6 @@
 //! What turns text into tokens and back.
 
-use serde::{Deserialize, Serialize};
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Text {
     pub vocabulary: Vocabulary,
     pub chat_template: Option<String>,
@@ -10,7 +8,7 @@ pub struct Text {
 }
 
 /// A byte-level BPE vocabulary, spelt as in GGUF.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Vocabulary {
     /// Names the patterns that split text before merging: `qwen35`.
     pub splitter: String,
@@ -25,7 +23,7 @@ pub struct Vocabulary {
     pub ends: Vec<u32>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum TokenKind {
     Normal,
     Control,
@@ -34,7 +32,7 @@ pub enum TokenKind {
 }
 
 /// What the model's publisher recommends.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct SamplingDefaults {
     pub temperature: Option<f32>,
     pub top_k: Option<u32>,

@@ -1,10 +1,8 @@
 //! The types of weight, and the size of their blocks.
 
-use serde::{Deserialize, Serialize};
-
-/// How a tensor's values are coded, by the names that GGUF uses. New types go at the end.
+/// How a tensor's values are coded, by the names that GGUF uses.
 #[allow(non_camel_case_types)]
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum WeightType {
     F32,
     F16,

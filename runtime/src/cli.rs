@@ -6,13 +6,15 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 use strata_command::paths::{check_output, expand_home};
 use strata_command::{VERSION, staged};
-use strata_kernels::cpu::InstructionSet;
-use strata_plan::abi::MAX_WINDOW;
+use strata_cpu::InstructionSet;
+use strata_plan::abi::MAX_ROLLBACK;
 
 const EXAMPLES: &str = "\
 Examples:
   strata-run plan.sp                                         chat in the terminal
   strata-run plan.sp --prompt 'Why is the sky blue?'         answer one question
+  strata-run plan.sp --prompt 'Review this.' --file a.rs     ask about a file
+  strata-run plan.sp --prompt 'Read this.' --image a.png     ask about an image
   strata-run plan.sp --serve --port 8080                     serve the OpenAI and Anthropic APIs
   strata-run plan.sp --score tokens.npy --logits out.npy     write logits for given tokens
   strata-run plan.sp --bench --depths 8192,32768             measure prefill and decode
@@ -24,6 +26,7 @@ Exit codes: 2 usage, 3 a bad or damaged file, 4 the wrong machine or too little 
 #[derive(Debug, Parser)]
 #[command(name = "strata-run", version = VERSION.as_str(), after_help = EXAMPLES, arg_required_else_help = true)]
 #[command(group(ArgGroup::new("mode")), group(ArgGroup::new("at_depths").args(["bench", "self_test"])))]
+#[command(group(ArgGroup::new("with_images").args(["prompt", "score"])))]
 #[command(mut_args(only_when_serving))]
 pub struct Cli {
     /// The plan, from `stratac build`
@@ -34,6 +37,10 @@ pub struct Cli {
     #[arg(long, value_name = "TEXT", group = "mode", allow_hyphen_values = true)]
     pub prompt: Option<String>,
 
+    /// Images to put before --prompt, or at the image tokens of --score: PNG, JPEG, WebP or GIF
+    #[arg(long, value_name = "FILE", requires = "with_images", num_args = 1.., value_parser = path())]
+    pub image: Vec<PathBuf>,
+
     /// Serve the OpenAI and Anthropic APIs, and a chat page
     #[arg(long, group = "mode")]
     pub serve: bool,
@@ -41,6 +48,9 @@ pub struct Cli {
     /// Print a shell's completion script
     #[arg(long, value_name = "SHELL", conflicts_with_all = ["plan", "mode"])]
     pub completions: Option<clap_complete::Shell>,
+
+    #[command(flatten)]
+    pub prompting: Prompting,
 
     #[command(flatten)]
     pub generation: strata_generate::Options,
@@ -68,14 +78,28 @@ impl Cli {
     /// Refuses an output that would replace an input. A routing profile may replace the one that it includes.
     pub fn check_outputs(&self) -> crate::Result<()> {
         let experts = &self.machine.experts;
-        let read = [&self.plan, &self.scoring.score, &experts.routing].map(Option::as_deref);
-        for (output, inputs) in [(&self.scoring.logits, &read[..]), (&experts.save_routing, &read[..2])] {
+        let named = [&experts.routing, &self.plan, &self.scoring.score].map(Option::as_deref);
+        let read: Vec<_> =
+            named.into_iter().chain(self.prompting.file.iter().chain(&self.image).map(|file| Some(&**file))).collect();
+        for (output, inputs) in [(&self.scoring.logits, &read[..]), (&experts.save_routing, &read[1..])] {
             if let Some(output) = output.as_deref().filter(|output| !staged::is_stream(output)) {
                 check_output(output, &inputs.iter().flatten().copied().collect::<Vec<&Path>>())?;
             }
         }
         Ok(())
     }
+}
+
+#[derive(Debug, Args)]
+#[group(conflicts_with_all = ["serve", "score", "bench", "self_test"])]
+pub struct Prompting {
+    /// The system prompt, for --prompt or the chat
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    pub system: Option<String>,
+
+    /// Text files to put before --prompt; - is standard input
+    #[arg(long, value_name = "FILE", requires = "prompt", num_args = 1.., value_parser = path())]
+    pub file: Vec<PathBuf>,
 }
 
 #[derive(Debug, Args)]
@@ -88,7 +112,7 @@ pub struct Scoring {
     #[arg(long, value_name = "OUT.npy", requires = "score", value_parser = path())]
     pub logits: Option<PathBuf>,
 
-    /// Tokens to read at a time: up to 8 as decode windows, more as prompt chunks [default and most: the plan's chunk]
+    /// Tokens to read at a time: up to 8 as decode steps, more as prompt chunks [default and most: the plan's chunk]
     #[arg(long, value_name = "N", requires = "score", value_parser = value_parser!(u32).range(1..))]
     pub step: Option<u32>,
 
@@ -107,13 +131,21 @@ pub struct Measuring {
     #[arg(long, requires = "bench")]
     pub profile: bool,
 
-    /// Also measure a decode window of this many tokens
-    #[arg(long, value_name = "N", requires = "bench", value_parser = value_parser!(u32).range(1..=i64::from(MAX_WINDOW)))]
+    /// Also measure a decode step of this many tokens
+    #[arg(long, value_name = "N", requires = "bench", value_parser = value_parser!(u32).range(1..=i64::from(MAX_ROLLBACK)))]
     pub window: Option<u32>,
 
     /// Also measure generation with the guesses that --speculation allows; this reads the prompt again
     #[arg(long, requires = "bench", conflicts_with = "profile")]
     pub speculate: bool,
+
+    /// Make this share of the draft block's guesses right, 0 to 1; the result is derived, not the model's own
+    #[arg(long, value_name = "P", requires = "speculate", value_parser = share)]
+    pub acceptance: Option<f64>,
+
+    /// Decode this many sequences together, and give their total
+    #[arg(long, value_name = "N", requires = "bench", conflicts_with_all = ["profile", "window", "speculate"], value_parser = value_parser!(u32).range(1..))]
+    pub sequences: Option<u32>,
 
     /// Print a JSON object on each line
     #[arg(long, requires = "bench")]
@@ -132,9 +164,9 @@ pub struct Measuring {
     pub depths: Vec<u32>,
 }
 
-#[derive(Debug, Args)]
+#[derive(Clone, Debug, Args)]
 pub struct Machine {
-    /// The card for each planned device, by index or UUID; 0,0 puts two on one card [default: the first that suit]
+    /// The card for each planned device, by CUDA's index or by UUID; 0,0 puts two on one card [default: the first that suit]
     #[arg(long, value_name = "GPU,..", value_delimiter = ',')]
     pub devices: Vec<String>,
 
@@ -146,7 +178,7 @@ pub struct Machine {
     #[arg(long, value_parser = instruction_sets())]
     pub isa: Option<InstructionSet>,
 
-    /// Give up on a GPU that takes longer than this over one chunk or window
+    /// Give up on a GPU that spends longer than this in one kernel; a pause of this process does not count
     #[arg(long, value_name = "SECONDS", default_value = "60", value_parser = seconds)]
     pub deadline: Duration,
 
@@ -162,7 +194,7 @@ pub struct Machine {
     pub experts: Experts,
 }
 
-#[derive(Debug, Args)]
+#[derive(Clone, Debug, Args)]
 pub struct Experts {
     /// Fill the GPU's slots from this routing profile
     #[arg(long, value_name = "FILE", value_parser = path())]
@@ -221,9 +253,14 @@ mod tests {
             "p.sp",
             "--completions bash",
             "p.sp --prompt -1+2? --max-tokens 9 --temperature 0 --seed 1 --speculation off",
+            "p.sp --system terse",
+            "p.sp --file a b --file - --prompt why --system terse",
             "p.sp --serve --host ::1 --port 0 --api-key k",
             "p.sp --score t.npy --logits o.npy --step 7 --every 16 --devices 0,0",
             "p.sp --bench --profile --depths 8192,32768 --window 4 --json",
+            "p.sp --bench --sequences 16 --depths 2048",
+            "p.sp --bench --speculate --acceptance 0.67",
+            "p.sp --serve --idle-unload 300",
             "p.sp --self-test --tokens 9 --depths 100 --isa portable --deadline 0.5",
         ] {
             assert!(parses(good), "{good}");
@@ -231,12 +268,18 @@ mod tests {
         for bad in [
             "--bench",
             "p.sp --serve --prompt hello",
+            "p.sp --file a",
+            "p.sp --serve --file a",
+            "p.sp --serve --system terse",
             "p.sp --bench --self-test",
             "p.sp --score t.npy",
             "p.sp --score t.npy --logits o.npy --every 0",
             "p.sp --profile",
             "p.sp --depths 100",
             "p.sp --bench --window 9",
+            "p.sp --bench --acceptance 0.5",
+            "p.sp --bench --sequences 2 --speculate",
+            "p.sp --idle-unload 300",
             "p.sp --deadline nan",
             "p.sp --threads 0",
             "p.sp --serve --max-tokens 0",

@@ -1,27 +1,22 @@
-//! Opens the weight files that a plan names.
+//! Opens the weight files that a plan names, and notices if one changes.
 
 use crate::{Error, Result};
-use std::fs::File;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use strata_command::plan_file;
 use strata_plan::{Plan, Role, WeightFile};
-use strata_system::{Advice, Mapping};
+use strata_system::{Change, WatchedFile};
 
 /// A weight file of the size and identity that the plan expects.
-pub struct OpenFile {
-    pub path: PathBuf,
-    pub file: File,
-    pub mapping: Mapping,
-}
+pub type OpenFile = WatchedFile;
 
 pub fn open_weights(plan: &Plan, plan_path: &Path) -> Result<Vec<OpenFile>> {
     let files = plan.files.iter().map(|expected| open(expected, plan_path)).collect::<Result<Vec<_>>>()?;
     for buffer in &plan.buffers {
         if let Role::Weight(contents) = &buffer.role
-            && contents.hashes.is_empty()
+            && contents.in_place
         {
             let table = contents.offset as usize..(contents.offset + buffer.bytes) as usize;
-            files[contents.file as usize].mapping.advise(Advice::Random, table);
+            files[contents.file as usize].mapping().expect_random_reads(table);
         }
     }
     Ok(files)
@@ -45,7 +40,20 @@ fn open(expected: &WeightFile, plan_path: &Path) -> Result<OpenFile> {
             expected.identity_bytes
         )));
     }
-    Ok(OpenFile { path, file, mapping })
+    WatchedFile::new(path.clone(), file, mapping).map_err(|error| refuse(format!("cannot read these weights: {error}")))
+}
+
+/// Whatever was computed since the last such check is void if this one fails.
+pub fn check_unchanged(files: &[OpenFile]) -> Result<()> {
+    let Some((file, change)) = files.iter().find_map(|file| Some((file, file.change()?))) else { return Ok(()) };
+    let cause = match change {
+        Change::Resized { bytes } => format!("it went from {} to {bytes} bytes", file.mapping().len()),
+        Change::Written => "it was written to".into(),
+        Change::Replaced => "it was replaced by another file".into(),
+        Change::Unreadable => "a part of it could not be read".into(),
+    };
+    let remedy = "`stratac check --deep` tells whether the plan's weights are still whole";
+    Err(Error::file(file.path(), format!("these weights changed while the model was running: {cause}; {remedy}")))
 }
 
 #[cfg(test)]
@@ -75,6 +83,6 @@ mod tests {
             assert!(refusal().contains(cause), "{}", refusal());
         }
         std::fs::write(folder.path().join("model.pack"), "head5678").unwrap();
-        assert_eq!(&*open(&expected, &folder.path().join("plan.sp")).unwrap().mapping, b"head5678");
+        assert_eq!(&**open(&expected, &folder.path().join("plan.sp")).unwrap().mapping(), b"head5678");
     }
 }

@@ -2,10 +2,9 @@
 
 use crate::memory::{Memory, Region};
 use crate::{Error, Result};
-use strata_kernels::cpu::{self, Cpu, ExpertJob, InstructionSet};
-use strata_plan::abi::Control;
+use strata_cpu::{self as cpu, Cpu, ExpertJob, InstructionSet};
 use strata_plan::op::{Op, Routed};
-use strata_plan::{Access, Action, ExpertStep, Plan, Precision, Program, ProgramKind};
+use strata_plan::{Access, Action, ExpertStep, Plan, Precision, Program, ProgramKind, RowTable};
 
 #[derive(Clone, Copy, Debug)]
 pub struct CpuOptions {
@@ -39,7 +38,21 @@ impl Processor {
                 cpu::workspace_bytes(&program.operations[index as usize].op, program.capacity, plan.model.context)
             })
         });
-        Self::new(options, plan.target.precision, workspaces.max().unwrap_or(0))
+        Ok(Self::new(options, plan.target.precision, workspaces.max().unwrap_or(0))?.beside(plan))
+    }
+
+    /// Has the CPU saturate where the plan's GPUs do.
+    pub fn beside(mut self, plan: &Plan) -> Self {
+        if !plan.target.devices.is_empty() {
+            self.cpu.saturate_hidden();
+        }
+        self
+    }
+
+    /// As [`Cpu::largest_hidden`], for any operation.
+    pub fn largest_hidden(&mut self, op: &Op, tokens: u32) -> Result<[Option<f32>; 2]> {
+        let Op::FeedForward(op) = op else { return Ok([None; 2]) };
+        self.cpu.largest_hidden(op, tokens).map_err(|fault| Error::Fault(fault.to_string()))
     }
 
     /// As [`Cpu::run_experts`], where `experts` is a weight on the host.
@@ -53,7 +66,7 @@ impl Processor {
     ) -> Result<()> {
         let address = experts.host_address().expect("the verifier keeps offloaded experts on the host");
         // SAFETY: the region is a live weight, which nothing writes.
-        let blobs = unsafe { std::slice::from_raw_parts(address as *const u8, experts.bytes as usize) };
+        let blobs = unsafe { std::slice::from_raw_parts(address as *const u8, experts.bytes() as usize) };
         self.cpu.run_experts(routed, blobs, jobs, inputs, sums).map_err(|fault| Error::Fault(fault.to_string()))
     }
 
@@ -62,7 +75,7 @@ impl Processor {
         plan: &Plan,
         program: &Program,
         step: usize,
-        control: Control,
+        table: &RowTable,
         memory: &Memory,
     ) -> Result<()> {
         let step = &program.steps[step];
@@ -74,7 +87,7 @@ impl Processor {
         });
         // SAFETY: the verifier found the accesses within their buffers, no weight written, and no other queue using them.
         unsafe {
-            self.run(plan, &program.operations[operation as usize].op, program.kind, control, &step.accesses, addresses)
+            self.run(plan, &program.operations[operation as usize].op, program.kind, table, &step.accesses, addresses)
         }
     }
 
@@ -85,7 +98,7 @@ impl Processor {
         plan: &Plan,
         op: &Op,
         kind: ProgramKind,
-        control: Control,
+        table: &RowTable,
         accesses: &[Access],
         addresses: impl Iterator<Item = *mut u8>,
     ) -> Result<()> {
@@ -93,7 +106,7 @@ impl Processor {
         self.addresses.extend(addresses);
         // SAFETY: the caller's promise.
         let memory = unsafe { cpu::Memory::new(accesses, &self.addresses) };
-        self.cpu.run(op, control, kind == ProgramKind::Chunk, &memory).map_err(|fault| {
+        self.cpu.run(op, table, !kind.is_graph(), &memory).map_err(|fault| {
             let buffer = match &fault {
                 cpu::Fault::Index { buffer, .. } | cpu::Fault::Bounds { buffer, .. } => {
                     plan.buffers.get(buffer.index())

@@ -2,7 +2,7 @@
 
 use crate::driver::{self, DeviceInfo};
 use crate::{Error, Result};
-use strata_command::units::size_and_bytes;
+use strata_command::units::{size, size_and_bytes};
 use strata_plan::{Cpu, Device, Place, Plan, Target};
 
 /// A GPU of this machine.
@@ -37,8 +37,12 @@ impl std::fmt::Display for Card {
 }
 
 pub fn rebuild_advice(target: &Target, gpu: &str) -> String {
-    format!("build a plan for this machine with `{} --gpu {gpu}`", target.build_command)
+    let split = if target.devices.len() > 1 && gpu.starts_with("auto") { " --split auto" } else { "" };
+    format!("build a plan for this machine with `{} --gpu {gpu}{split}`", target.build_command)
 }
+
+/// Follows "free memory" in a message.
+pub const PAGE_FILE_ADVICE: &str = if cfg!(windows) { ", enlarge the page file" } else { "" };
 
 /// The card for each planned device: those that `wanted` names, or else the first that suit.
 pub fn choose_cards(target: &Target, found: Vec<DeviceInfo>, wanted: &[String]) -> Result<Vec<Card>> {
@@ -128,20 +132,37 @@ pub fn check_ram(plan: &Plan, cards: &[Card]) -> Result<()> {
     )))
 }
 
-/// `free_bytes` is what the card has left once its context and modules are in place.
-pub fn check_vram(plan: &Plan, cards: &[Card], card: &Card, free_bytes: u64) -> Result<()> {
-    let sharing = cards.iter().enumerate().filter(|(_, other)| other.ordinal == card.ordinal);
-    let needed: u64 = sharing.map(|(device, _)| plan.bytes_in(Place::Gpu { device: device as u32 })).sum();
-    if card.info.integrated || needed <= free_bytes {
-        return Ok(());
-    }
+/// Windows backs VRAM with RAM or the page file too. That may grow, so a shortage is only a warning.
+pub fn commit_warning(plan: &Plan, available_bytes: u64) -> Option<String> {
+    let devices = (0..plan.target.devices.len() as u32).map(|device| plan.device_bytes(device));
+    let needed = plan.host_bytes() + devices.sum::<u64>();
+    (needed > available_bytes).then(|| {
+        format!(
+            "warning: Windows counts the plan's RAM and VRAM, {} together, against its commit limit, of which {} is left; \
+             if the page file cannot grow by {}, the start will fail",
+            size(needed),
+            size(available_bytes),
+            size(needed - available_bytes)
+        )
+    })
+}
+
+/// `free_bytes` is what each planned device's card has left once its context and modules are in place.
+pub fn check_vram(plan: &Plan, cards: &[Card], free_bytes: &[u64]) -> Result<()> {
+    let sharing = |card: &Card| (0..).zip(cards).filter(|(_, other)| other.ordinal == card.ordinal).collect::<Vec<_>>();
+    let needed =
+        |card: &Card| sharing(card).iter().map(|&(device, _)| plan.bytes_in(Place::Gpu { device })).sum::<u64>();
+    let is_short = |(card, free): &(&Card, &u64)| needed(card) > **free && !card.info.integrated;
+    let Some((card, &free)) = cards.iter().zip(free_bytes).find(is_short) else { return Ok(()) };
+    let budget =
+        |(card, free): (&Card, &u64)| format!("sm_{}:{}MiB", card.info.arch, (free >> 20) / sharing(card).len() as u64);
     Err(Error::Unfit(format!(
         "the plan needs {} of VRAM besides the driver's own, and {card} has {} free; stop other programs on it to \
          free {}, or {}",
-        size_and_bytes(needed),
-        size_and_bytes(free_bytes),
-        size_and_bytes(needed - free_bytes),
-        rebuild_advice(&plan.target, &format!("sm_{}:{}MiB", card.info.arch, free_bytes >> 20))
+        size_and_bytes(needed(card)),
+        size_and_bytes(free),
+        size_and_bytes(needed(card) - free),
+        rebuild_advice(&plan.target, &cards.iter().zip(free_bytes).map(budget).collect::<Vec<_>>().join(","))
     )))
 }
 

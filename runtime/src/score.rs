@@ -1,40 +1,53 @@
 //! `--score`: the logits along a given run of tokens.
 
 use crate::session::Session;
-use crate::{Error, Result, npy};
+use crate::{Error, Result, images, npy};
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use strata_command::staged::Staged;
 use strata_generate::Model;
+use strata_image::{Image, ImageReader, Tile};
 use strata_plan::{Plan, ProgramKind};
 
 /// Everything that can be refused before the weights are loaded.
 pub struct Job {
     tokens: Vec<u32>,
+    images: Vec<Arc<Image>>,
     step: usize,
     every: usize,
     output: Staged,
 }
 
 impl Job {
-    pub fn new(plan: &Plan, tokens: &Path, logits: &Path, step: Option<u32>, every: u32) -> Result<Self> {
-        let chunk = plan.programs.iter().map(|program| program.capacity).max().unwrap_or(1);
+    pub fn new(
+        plan: &Plan,
+        tokens: &Path,
+        images: &[PathBuf],
+        logits: &Path,
+        step: Option<u32>,
+        every: u32,
+    ) -> Result<Self> {
+        let readers = plan.programs.iter().filter(|program| program.kind != ProgramKind::Encode);
+        let chunk = readers.map(|program| program.capacity).max().unwrap_or(1);
         let step = step.unwrap_or(chunk).min(chunk) as usize;
-        let tokens = read_tokens(plan, tokens)?;
+        let mut tokens = read_tokens(plan, tokens)?;
+        let images = place_images(plan, images, &mut tokens)?;
         let mut output = Staged::new(logits)?;
         output.append(&npy::matrix_header(tokens.len() / every as usize, plan.model.vocabulary as usize))?;
-        Ok(Self { tokens, step, every: every as usize, output })
+        Ok(Self { tokens, images, step, every: every as usize, output })
     }
 
     pub fn run(mut self, session: &mut Session) -> Result<()> {
+        session.set_images(&self.images);
         let capacities = session.capacities();
         let head_rows = session.executor.capacity(ProgramKind::Head).max(1) as usize;
         let vocabulary = capacities.vocabulary as usize;
         let mut logits = vec![0.0; head_rows * vocabulary];
         for tokens in self.tokens.chunks(self.step) {
-            let rows = wanted_rows(session.position() as usize, tokens.len(), self.every);
-            if self.step <= capacities.window as usize {
-                session.window(tokens)?;
+            let rows = wanted_rows(session.position(0) as usize, tokens.len(), self.every);
+            if self.step <= capacities.rows_per_sequence as usize {
+                session.finite_decode(tokens)?;
                 for row in rows {
                     session.logits(row, &mut logits[..vocabulary])?;
                     self.output.append(bytemuck::cast_slice(&logits[..vocabulary]))?;
@@ -78,6 +91,26 @@ fn read_tokens(plan: &Plan, path: &Path) -> Result<Vec<u32>> {
         })
     };
     values.into_iter().enumerate().map(token).collect()
+}
+
+/// Gives the places of the image token to the images' rows, in order.
+fn place_images(plan: &Plan, paths: &[PathBuf], tokens: &mut [u32]) -> Result<Vec<Arc<Image>>> {
+    if paths.is_empty() {
+        return Ok(Vec::new());
+    }
+    let vision = plan.vision.as_ref().ok_or_else(images::no_encoder)?;
+    let images = images::decode(Some(&ImageReader::new(vision)), &images::read_files(plan, paths)?)?;
+    let tiles = || images.iter().flat_map(|image| &image.tiles);
+    let mut places: Vec<_> = tokens.iter_mut().filter(|token| **token == vision.token).collect();
+    let (found, needed) = (places.len(), tiles().map(|tile| tile.token_count() as usize).sum::<usize>());
+    if found != needed {
+        let token = vision.token;
+        return Err(Error::Usage(format!(
+            "the images have {needed} tokens, and the image token {token} comes {found} times"
+        )));
+    }
+    places.iter_mut().zip(tiles().flat_map(Tile::tokens)).for_each(|(place, row)| **place = row);
+    Ok(images)
 }
 
 #[cfg(test)]

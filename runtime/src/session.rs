@@ -1,8 +1,9 @@
-//! One conversation on a loaded plan. Resetting, saving and parking it need only the buffers' roles.
+//! The sequences on a loaded plan. Resetting, saving and swapping them need only the buffers' roles.
 
 use crate::cli::Cli;
 use crate::driver::OpenDriver;
-use crate::executor::{Executor, Pipeline};
+use crate::executor::{Executor, Pipeline, Run};
+use crate::images::Images;
 use crate::memory::Region;
 use crate::start::Start;
 use crate::{Error, Result};
@@ -12,21 +13,57 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Instant;
 use strata_command::plan_file;
-use strata_generate::{Capacities, Fault, Gauges, MemoryUse, Model};
-use strata_plan::abi::Shortlist;
-use strata_plan::{ProgramKind, Role};
+use strata_generate::{Capacities, Fault, Gauges, MemoryUse, Model, Segment};
+use strata_image::{Image, Positions, is_image_row};
+use strata_plan::abi::{IMAGE_ROW, MAX_ROLLBACK, TopK};
+use strata_plan::{ProgramKind, Role, RowLimits, Vision};
 
-/// On a GPU, a chunk of a few tokens takes about as long as this many windows: its products leave most of the card idle.
-const WINDOWS_PER_CHUNK: usize = 12;
+/// On a GPU, a chunk of a few tokens takes about as long as this many decode steps: its GEMMs leave the card idle.
+const STEPS_PER_CHUNK: usize = 12;
 
 pub struct Session {
     pub executor: Executor,
+    pub images: Images,
     /// Holds chunks that later GPUs have yet to read. Whatever needs their results drains it first.
     pipeline: Pipeline,
     capacities: Capacities,
+    sequences: Vec<Sequence>,
+    /// How many earlier tokens a run reads.
+    lookback: usize,
+}
+
+/// What the host knows of the sequence in one state slot.
+#[derive(Clone, Default)]
+struct Sequence {
+    base: u32,
     position: u32,
     /// How far back [`Model::keep`] may go.
-    window_start: u32,
+    step_start: u32,
+    /// Its last tokens, up to its position. Other sequences may overwrite its part of the history between its runs.
+    recent: Vec<u32>,
+    /// After its last token, and at `step_start`.
+    rope: Positions,
+    step_rope: Positions,
+}
+
+impl Sequence {
+    fn extend(&mut self, tokens: &[u32], lookback: usize, vision: Option<&Vision>) {
+        self.step_rope = self.rope;
+        if let Some(vision) = vision {
+            tokens.iter().for_each(|&token| _ = self.rope.advance(token, vision.grid_positions));
+        }
+        let most = lookback + MAX_ROLLBACK as usize;
+        self.recent.extend(&tokens[tokens.len().saturating_sub(most)..]);
+        self.recent.drain(..self.recent.len().saturating_sub(most));
+        self.step_start = self.position;
+        self.position += tokens.len() as u32;
+    }
+}
+
+/// As the plan's operations read them.
+fn in_history(tokens: &[u32], vision: Option<&Vision>) -> Vec<u32> {
+    let stored = |token| vision.filter(|_| is_image_row(token)).map_or(token, |vision| IMAGE_ROW | vision.token);
+    tokens.iter().copied().map(stored).collect()
 }
 
 impl Session {
@@ -39,30 +76,103 @@ impl Session {
 
     pub fn new(executor: Executor) -> Self {
         let plan = &executor.plan;
+        let RowLimits { sequences, context, pool, alignment } = plan.row_limits();
         let capacities = Capacities {
-            context: plan.model.context,
+            context,
+            sequences,
+            pool,
+            alignment,
             vocabulary: plan.model.vocabulary,
-            chunk: executor.capacity(ProgramKind::Chunk),
-            window: executor.capacity(ProgramKind::Window),
+            chunk: executor.capacity(ProgramKind::Prefill),
+            rows: executor.capacity(ProgramKind::Decode),
+            rows_per_sequence: executor.capacity(ProgramKind::Decode).min(plan.abi.rollback),
             drafts: executor.capacity(ProgramKind::Draft) > 0,
-            state_bytes: executor.state().map(|region| region.bytes).sum(),
+            state_bytes: executor.state(0).map(|region| region.bytes()).sum(),
             conversation_bytes: plan.buffers[plan.ports.conversations.index()].bytes,
         };
-        Self { executor, pipeline: Pipeline::default(), capacities, position: 0, window_start: 0 }
+        let (sequences, lookback) = (vec![Sequence::default(); sequences as usize], plan.lookback());
+        Self { executor, pipeline: Pipeline::default(), capacities, sequences, lookback, images: Images::default() }
     }
 
     /// Writes what the options ask for at the end.
     pub fn close(mut self) -> Result<()> {
         self.settle()?;
-        self.executor.tiers.save_routing()
+        self.executor.offload.save_routing()
     }
 
-    /// Reads the tokens with the chunk program however few they are, so that [`Self::head`] may follow.
+    /// Reads tokens of the first sequence with the prefill program however few they are, so that [`Self::head`] may follow.
     pub fn chunk(&mut self, tokens: &[u32]) -> Result<()> {
-        let run = self.executor.set_tokens(ProgramKind::Chunk, self.position, tokens)?;
-        self.pipeline.feed(&mut self.executor, run)?;
-        self.position += run.control.tokens;
-        self.window_start = self.position;
+        self.chunk_of(0, tokens)
+    }
+
+    fn chunk_of(&mut self, sequence: u32, tokens: &[u32]) -> Result<()> {
+        let run = self.ready(ProgramKind::Prefill, &[Segment { sequence, tokens }])?;
+        self.pipeline.feed(&mut self.executor, &run)
+    }
+
+    /// Readies a run, and moves its sequences past its tokens.
+    fn ready(&mut self, kind: ProgramKind, segments: &[Segment]) -> Result<Run> {
+        let plan = self.executor.plan.clone();
+        let vision = plan.vision.as_ref();
+        let rope = vision.map(|vision| self.lay_out_images(vision, segments)).transpose()?;
+        let (stored, mut first): (Vec<_>, _) =
+            (segments.iter().map(|each| in_history(each.tokens, vision)).collect(), 0);
+        let placed = segments.iter().zip(&stored).map(|(segment, tokens)| {
+            first += tokens.len();
+            self.placed(segment.sequence, 0, tokens, rope.as_ref().map(|rope| &rope[first - tokens.len()..first]))
+        });
+        let run = self.executor.set_segments(kind, &placed.collect::<Result<Vec<_>>>()?)?;
+        for &Segment { sequence, tokens } in segments {
+            let own = &mut self.sequences[sequence as usize];
+            let recent = in_history(&own.recent, vision);
+            self.executor.write_history(own.base + own.position - recent.len() as u32, &recent)?;
+            own.extend(tokens, self.lookback, vision);
+        }
+        Ok(run)
+    }
+
+    /// Encodes what a run needs of images, and gives the rope positions of all its rows.
+    fn lay_out_images(&mut self, vision: &Vision, segments: &[Segment]) -> Result<Vec<[u32; 3]>> {
+        let (mut all, mut image_rows) = (Vec::new(), Vec::new());
+        for segment in segments {
+            let mut positions = self.sequence(segment.sequence)?.rope;
+            for &token in segment.tokens {
+                let (rope, row) = positions.advance(token, vision.grid_positions);
+                image_rows.extend(row.map(|row| (all.len() as u32, row)));
+                all.push(rope);
+            }
+        }
+        if !image_rows.is_empty() {
+            self.settle()?;
+            self.images.lay_out(&mut self.executor, vision, &image_rows)?;
+        }
+        Ok(all)
+    }
+
+    fn placed<'a>(
+        &self,
+        sequence: u32,
+        ahead: u32,
+        tokens: &'a [u32],
+        rope_positions: Option<&'a [[u32; 3]]>,
+    ) -> Result<strata_plan::Segment<'a>> {
+        let &Sequence { base, position, .. } = self.sequence(sequence)?;
+        Ok(strata_plan::Segment { sequence, base, position: position.saturating_add(ahead), tokens, rope_positions })
+    }
+
+    fn sequence(&self, sequence: u32) -> Result<&Sequence> {
+        let count = self.sequences.len();
+        self.sequences
+            .get(sequence as usize)
+            .ok_or_else(|| Error::Fault(format!("there is no sequence {sequence}, only {count}")))
+    }
+
+    /// Puts a sequence at the end of `tokens`, and leaves its state to the caller.
+    fn restart(&mut self, sequence: u32, tokens: &[u32]) -> Result<()> {
+        self.settle()?;
+        let mut restarted = Sequence { base: self.sequence(sequence)?.base, ..Sequence::default() };
+        restarted.extend(tokens, self.lookback, self.executor.plan.vision.as_ref());
+        self.sequences[sequence as usize] = Sequence { step_start: restarted.position, ..restarted };
         Ok(())
     }
 
@@ -71,26 +181,31 @@ impl Session {
         self.pipeline.drain(&mut self.executor)
     }
 
-    /// Leaves logits and shortlists for `count` rows of the chunk that has just run.
+    /// Leaves logits and their top k for `count` rows of the chunk that has just run.
     pub fn head(&mut self, first_row: u32, row_stride: u32, count: u32) -> Result<()> {
         self.settle()?;
-        let run = self.executor.set_rows(first_row, row_stride, count)?;
-        self.executor.run(run)
+        let run = self.executor.set_head_rows(first_row, row_stride, count)?;
+        self.executor.run(&run)?;
+        self.executor.check_logits(&run)
     }
 
-    fn advance(&mut self, tokens: &[u32]) -> Result<()> {
+    /// A decode step, for a job that cannot go on without finite logits.
+    pub fn finite_decode(&mut self, tokens: &[u32]) -> Result<()> {
+        let run = self.advance(&[Segment { sequence: 0, tokens }])?;
+        self.executor.check_logits(&run)
+    }
+
+    fn advance(&mut self, segments: &[Segment]) -> Result<Run> {
         self.settle()?;
-        let run = self.executor.set_tokens(ProgramKind::Window, self.position, tokens)?;
-        self.executor.run(run)?;
-        self.window_start = self.position;
-        self.position += run.control.tokens;
-        Ok(())
+        let run = self.ready(ProgramKind::Decode, segments)?;
+        self.executor.run(&run)?;
+        Ok(run)
     }
 
-    fn records(&self, positions: Range<u32>) -> impl Iterator<Item = Region> {
+    fn kv_entries(&self, positions: Range<u32>) -> impl Iterator<Item = Region> {
         self.executor.buffers().filter_map(move |(role, region)| {
             let &Role::PerPosition { bytes, span } = role else { return None };
-            let offset = |position: u32| (u64::from(position / span) * u64::from(bytes)).min(region.bytes);
+            let offset = |position: u32| (u64::from(position / span) * u64::from(bytes)).min(region.bytes());
             let start = offset(positions.start);
             Some(region.part(start, offset(positions.end).saturating_sub(start)))
         })
@@ -101,16 +216,16 @@ impl Session {
         let store = self.executor.memory.buffer(self.executor.plan.ports.conversations);
         let place = |region: Region| {
             let start = offset;
-            offset = offset.saturating_add(region.bytes);
-            if offset > store.bytes {
-                let limit = store.bytes;
+            offset = offset.saturating_add(region.bytes());
+            if offset > store.bytes() {
+                let limit = store.bytes();
                 return Err(Error::Fault(format!(
                     "a saved conversation ends at byte {offset}, and its buffer has {limit}"
                 )));
             }
-            Ok((region, store.part(start, region.bytes)))
+            Ok((region, store.part(start, region.bytes())))
         };
-        regions.filter(|region| region.bytes > 0).map(place).collect()
+        regions.filter(|region| region.bytes() > 0).map(place).collect()
     }
 
     fn save(&self, regions: impl Iterator<Item = Region>, offset: u64) -> Result<()> {
@@ -134,85 +249,110 @@ impl Model for Session {
         self.capacities
     }
 
-    fn position(&self) -> u32 {
-        self.position
+    fn position(&self, sequence: u32) -> u32 {
+        self.sequences[sequence as usize].position
     }
 
-    fn reset(&mut self) -> Result<(), Fault> {
-        self.settle()?;
-        (self.position, self.window_start) = (0, 0);
-        Ok(self.executor.clear_state()?)
-    }
-
-    fn feed(&mut self, tokens: &[u32]) -> Result<(), Fault> {
-        let (chunk, window) = (self.capacities.chunk as usize, self.capacities.window as usize);
-        // A window also computes logits, which on a CPU is never worth it.
-        let most_by_windows = if self.executor.gpus.cards.is_empty() { 0 } else { WINDOWS_PER_CHUNK * window };
-        for piece in tokens.chunks(chunk.max(1)) {
-            if piece.len() > most_by_windows {
-                self.chunk(piece)?;
-            } else {
-                piece.chunks(window).try_for_each(|tokens| self.advance(tokens))?;
-            }
-        }
-        self.window_start = self.position;
+    fn set_base(&mut self, sequence: u32, base: u32) -> Result<(), Fault> {
+        self.sequence(sequence)?;
+        self.sequences[sequence as usize].base = base;
         Ok(())
     }
 
-    fn window(&mut self, tokens: &[u32]) -> Result<(), Fault> {
-        Ok(self.advance(tokens)?)
+    fn reset(&mut self, sequence: u32) -> Result<(), Fault> {
+        self.restart(sequence, &[])?;
+        Ok(self.executor.memory.zero(self.executor.state(sequence))?)
     }
 
-    fn keep(&mut self, count: u32) {
-        self.position = self.position.min(self.window_start.saturating_add(count));
+    fn set_images(&mut self, images: &[Arc<Image>]) {
+        self.images.offered = images.into();
     }
 
-    fn shortlist(&self, row: u32) -> Shortlist {
-        self.executor.shortlist(row)
+    fn prefill(&mut self, sequence: u32, tokens: &[u32]) -> Result<(), Fault> {
+        let (chunk, rows) = (self.capacities.chunk as usize, self.capacities.rows_per_sequence as usize);
+        // A decode step also computes logits, which on a CPU is never worth it.
+        let most_by_steps = if self.executor.gpus.cards.is_empty() { 0 } else { STEPS_PER_CHUNK * rows };
+        for piece in tokens.chunks(chunk.max(1)) {
+            if piece.len() > most_by_steps {
+                self.chunk_of(sequence, piece)?;
+            } else {
+                piece.chunks(rows).try_for_each(|tokens| self.advance(&[Segment { sequence, tokens }]).map(drop))?;
+            }
+        }
+        Ok(())
+    }
+
+    fn expect(&mut self, tokens: &[u32]) {
+        self.executor.read_ahead.expect(tokens);
+    }
+
+    fn decode(&mut self, segments: &[Segment]) -> Result<(), Fault> {
+        Ok(self.advance(segments).map(drop)?)
+    }
+
+    fn keep(&mut self, sequence: u32, count: u32) {
+        let own = &mut self.sequences[sequence as usize];
+        let dropped = (own.position - own.step_start).saturating_sub(count);
+        own.position -= dropped;
+        own.recent.truncate(own.recent.len().saturating_sub(dropped as usize));
+        if let Some(vision) = self.executor.plan.vision.as_ref().filter(|_| dropped > 0) {
+            own.rope = own.step_rope;
+            let kept = own.recent.len().saturating_sub((own.position - own.step_start) as usize);
+            own.recent[kept..].iter().for_each(|&token| _ = own.rope.advance(token, vision.grid_positions));
+        }
+    }
+
+    fn top_k(&self, row: u32) -> TopK {
+        self.executor.top_k(row)
     }
 
     fn logits(&mut self, row: u32, out: &mut [f32]) -> Result<(), Fault> {
         Ok(self.executor.logits(row, out)?)
     }
 
-    fn draft(&mut self, token: u32, ahead: u32) -> Result<(), Fault> {
+    fn draft(&mut self, sequence: u32, token: u32, ahead: u32) -> Result<(), Fault> {
         self.settle()?;
-        let run = self.executor.set_tokens(ProgramKind::Draft, self.position.saturating_add(ahead), &[token])?;
-        Ok(self.executor.run(run)?)
+        let (tokens, rope) = ([token], [[self.sequence(sequence)?.rope.next_time().saturating_add(ahead); 3]]);
+        let guess = self.placed(sequence, ahead, &tokens, self.executor.plan.vision.is_some().then_some(&rope))?;
+        let run = self.executor.set_segments(ProgramKind::Draft, &[guess])?;
+        Ok(self.executor.run(&run)?)
     }
 
-    fn record_bytes(&self, positions: Range<u32>) -> u64 {
-        self.records(positions).map(|region| region.bytes).sum()
+    fn kv_bytes(&self, positions: Range<u32>) -> u64 {
+        self.kv_entries(positions).map(|region| region.bytes()).sum()
     }
 
-    fn save_records(&mut self, positions: Range<u32>, offset: u64) -> Result<(), Fault> {
+    fn copy_kv(&mut self, from: Range<u32>, to: u32) -> Result<(), Fault> {
         self.settle()?;
-        Ok(self.save(self.records(positions), offset)?)
+        self.executor.clear_directories()?;
+        let to = to..to + from.len() as u32;
+        Ok(self.executor.memory.copy(self.kv_entries(from).zip(self.kv_entries(to)))?)
     }
 
-    fn load_records(&mut self, positions: Range<u32>, offset: u64) -> Result<(), Fault> {
+    fn save_kv(&mut self, positions: Range<u32>, offset: u64) -> Result<(), Fault> {
         self.settle()?;
-        let directories = self.executor.buffers().filter(|(role, _)| matches!(role, Role::Directory { .. }));
-        self.executor.memory.zero(directories.map(|(_, region)| region))?;
-        Ok(self.restore(self.records(positions), offset)?)
+        Ok(self.save(self.kv_entries(positions), offset)?)
     }
 
-    fn save_state(&mut self, offset: u64) -> Result<(), Fault> {
-        let copies = self.parked(self.executor.state(), offset)?;
+    fn load_kv(&mut self, positions: Range<u32>, offset: u64) -> Result<(), Fault> {
+        self.settle()?;
+        self.executor.clear_directories()?;
+        Ok(self.restore(self.kv_entries(positions), offset)?)
+    }
+
+    fn save_state(&mut self, sequence: u32, offset: u64) -> Result<(), Fault> {
+        self.sequence(sequence)?;
+        let copies = self.parked(self.executor.state(sequence), offset)?;
         Ok(self.pipeline.save(&mut self.executor, copies)?)
     }
 
-    fn resume(&mut self, tokens: &[u32], offset: u64) -> Result<(), Fault> {
-        self.settle()?;
+    fn resume(&mut self, sequence: u32, tokens: &[u32], offset: u64) -> Result<(), Fault> {
         let (count, context) = (tokens.len(), self.capacities.context);
         if count > context as usize {
-            return Err(Fault(format!("a conversation of {count} tokens does not fit the context of {context}")));
+            return Err(Fault::new(format!("a conversation of {count} tokens does not fit the context of {context}")));
         }
-        let memory = &self.executor.memory;
-        memory.write(memory.buffer(self.executor.plan.ports.history), 0, tokens)?;
-        self.restore(self.executor.state(), offset)?;
-        (self.position, self.window_start) = (count as u32, count as u32);
-        Ok(())
+        self.restart(sequence, tokens)?;
+        Ok(self.restore(self.executor.state(sequence), offset)?)
     }
 
     fn gauges(&mut self) -> Gauges {
@@ -223,8 +363,9 @@ impl Model for Session {
             planned_bytes: plan.device_bytes(device),
             used_bytes: self.used_vram(device),
         });
-        let tiers = &self.executor.tiers;
-        let expert_hits = (!tiers.is_empty()).then(|| (tiers.tally.hits + tiers.tally.on_peer, tiers.tally.picks()));
+        let offload = &self.executor.offload;
+        let expert_hits =
+            (!offload.is_empty()).then(|| (offload.tally.hits + offload.tally.on_peer, offload.tally.picks()));
         Gauges { memory: devices.chain([host]).collect(), expert_hits }
     }
 }

@@ -5,19 +5,19 @@ use crate::executor::Executor;
 use crate::gpus::Gpus;
 use crate::host::{CpuOptions, Processor};
 use crate::memory::Memory;
+use crate::offload::{self, Offload, Resources, Routing};
 use crate::session::Session;
-use crate::tiers::{Machine, Routing, Tiers};
 use crate::{Error, Result, check, cli, files, machine, weights};
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Instant;
 use strata_command::console;
-use strata_generate::{Dialect, Options, Speculation};
-use strata_kernels::cpu::InstructionSet;
-use strata_plan::{Plan, ProgramKind};
+use strata_cpu::InstructionSet;
+use strata_generate::{ChatFormat, Options, Speculation};
+use strata_plan::{Plan, ProgramKind, Verified};
 
 pub struct Start<'a> {
-    pub plan: Arc<Plan>,
+    pub plan: Arc<Verified<Plan>>,
     pub path: &'a Path,
     pub options: &'a cli::Machine,
     pub open_driver: OpenDriver,
@@ -61,8 +61,8 @@ impl Start<'_> {
             check::rehearse(&mut executor)?;
             laps.end("rehearsal");
         }
-        if !executor.tiers.is_empty() {
-            executor.tiers.open(&executor.memory, routing.as_ref(), self.options.experts.save_routing.clone())?;
+        if !executor.offload.is_empty() {
+            executor.offload.open(routing.as_ref(), self.options.experts.save_routing.clone())?;
             laps.end("slots");
         }
         let place = match executor.gpus.cards.as_slice() {
@@ -83,7 +83,7 @@ impl Start<'_> {
     }
 
     /// Builds the tokenizer and the chat template while the weights load.
-    pub fn session_and_dialect(&self, options: &Options) -> Result<(Session, Arc<Dialect>)> {
+    pub fn session_and_chat_format(&self, options: &Options) -> Result<(Session, Arc<ChatFormat>)> {
         let has_draft = self.plan.programs.iter().any(|program| program.kind == ProgramKind::Draft);
         if options.speculation == Speculation::Draft && !has_draft {
             let remedy = "build the plan with --draft FILE, or choose another --speculation";
@@ -92,15 +92,15 @@ impl Start<'_> {
             )));
         }
         let text = &self.plan.text;
-        let (session, dialect) = std::thread::scope(|scope| {
-            let dialect = scope.spawn(|| Dialect::new(text, options));
-            (self.session(), dialect.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+        let (session, chat_format) = std::thread::scope(|scope| {
+            let chat_format = scope.spawn(|| ChatFormat::new(text, options));
+            (self.session(), chat_format.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
         });
-        let dialect = dialect.map_err(|error| match error {
+        let chat_format = chat_format.map_err(|error| match error {
             strata_generate::Error::Text(_) => Error::file(self.path, error),
             error => error.into(),
         })?;
-        Ok((session?, Arc::new(dialect)))
+        Ok((session?, Arc::new(chat_format.with_vision(self.plan.vision.as_ref()))))
     }
 
     fn routing(&self) -> Result<Option<Routing>> {
@@ -119,16 +119,20 @@ impl Start<'_> {
         let gpus = Gpus::open(plan, self.open_driver, &options.devices, options.deadline)?;
         machine::check_cpu(&plan.target, strata_system::cpu_level())?;
         machine::check_ram(plan, &gpus.cards)?;
+        let commit = strata_system::available_commit_bytes();
+        commit.and_then(|bytes| machine::commit_warning(plan, bytes)).iter().for_each(|warning| console::log(warning));
         let mut processor = Processor::for_host_steps(plan, cpu)?;
         laps.end("machine");
         weights::make_room(plan, &gpus, &files)?;
+        let (loader, copiers) =
+            (weights::Loader::new(plan, &gpus, cpu.threads)?, offload::copiers(plan, &gpus, cpu.threads)?);
         let memory = Memory::allocate(plan, &gpus, files)?;
         laps.end("memory");
-        weights::load(plan, &gpus, &memory, cpu.threads)?;
+        loader.load(plan, &gpus, &memory)?;
         laps.end("weights");
-        let machine = &mut Machine { plan, gpus: &gpus, memory: &memory, processor: &mut processor };
-        let tiers = Tiers::new(machine, &options.experts, cpu.threads)?;
-        let executor = Executor::new(plan.clone(), gpus, memory, processor, tiers, options.step_by_step)?;
+        let resources = &mut Resources { plan, gpus: &gpus, memory: &memory, processor: &mut processor };
+        let offload = Offload::new(resources, copiers, &options.experts)?;
+        let executor = Executor::new(plan.clone(), gpus, memory, processor, offload, options.step_by_step)?;
         laps.end("programs");
         Ok(executor)
     }

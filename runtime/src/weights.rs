@@ -2,9 +2,11 @@
 
 use crate::driver::{Pinned, Transfer};
 use crate::files::OpenFile;
-use crate::gpus::{Gpus, Lane};
+use crate::gpu_stream::GpuStream;
+use crate::gpus::Gpus;
 use crate::memory::{Memory, Region};
 use crate::{Error, Result};
+use std::fs::File;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use strata_plan::{HASH_PIECE_BYTES, Hash, Place, Plan, Role};
 
@@ -18,9 +20,12 @@ const MAX_THREADS: usize = 16;
 struct Piece<'a> {
     name: &'a str,
     file: &'a OpenFile,
+    file_index: usize,
     offset: u64,
     hash: &'a Hash,
     target: Region,
+    /// It goes to a GPU whose later allocations would compete with the file cache.
+    shares_ram: bool,
 }
 
 /// A GPU that shares the host's memory cannot count on taking it from the file cache, which a build has just filled
@@ -28,69 +33,84 @@ struct Piece<'a> {
 pub fn make_room(plan: &Plan, gpus: &Gpus, files: &[OpenFile]) -> Result<()> {
     for (device, _) in gpus.cards.iter().enumerate().filter(|(_, card)| card.info.integrated) {
         if gpus.free_bytes(device as u32)? < plan.bytes_in(Place::Gpu { device: device as u32 }) {
-            files.iter().for_each(|each| strata_system::drop_file_cache(&each.file));
+            files.iter().for_each(|each| strata_system::drop_file_cache(each.file()));
         }
     }
     Ok(())
 }
 
-pub fn load(plan: &Plan, gpus: &Gpus, memory: &Memory, threads: usize) -> Result<()> {
-    let pieces = pieces(plan, memory);
-    let total_bytes: u64 = pieces.iter().map(|piece| piece.target.bytes).sum();
-    let threads = threads.min(MAX_THREADS).min(total_bytes.div_ceil(HASH_PIECE_BYTES) as usize).max(1);
-    let next = AtomicUsize::new(0);
-    let work = || {
-        let mut staging = None;
-        let mut queue = std::iter::from_fn(|| pieces.get(next.fetch_add(1, Ordering::Relaxed)));
-        let loaded = queue.try_for_each(|piece| piece.load(gpus, &mut staging));
-        next.store(pieces.len(), Ordering::Relaxed);
-        loaded.and(staging.map_or(Ok(()), Staging::release))
-    };
-    std::thread::scope(|scope| {
-        let workers: Vec<_> = (0..threads).map(|_| scope.spawn(work)).collect();
-        workers
-            .into_iter()
-            .try_for_each(|worker| worker.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
-    })
+/// For each thread, its pinned memory if there is a GPU.
+pub struct Loader(Vec<Option<Staging>>);
+
+impl Loader {
+    /// Comes before the arenas are allocated, after which the system may pin no more.
+    pub fn new(plan: &Plan, gpus: &Gpus, threads: usize) -> Result<Self> {
+        let weights = plan.buffers.iter().filter(|each| matches!(&each.role, Role::Weight(own) if !own.in_place));
+        let pieces = weights.map(|buffer| buffer.bytes).sum::<u64>().div_ceil(HASH_PIECE_BYTES);
+        let staging = |_| (!gpus.cards.is_empty()).then(|| Staging::new(gpus)).transpose();
+        (0..threads.min(MAX_THREADS).min(pieces as usize).max(1)).map(staging).collect::<Result<_>>().map(Self)
+    }
+
+    pub fn load(self, plan: &Plan, gpus: &Gpus, memory: &Memory) -> Result<()> {
+        let (pieces, next) = (pieces(plan, gpus, memory), AtomicUsize::new(0));
+        let work = |mut staging: Option<Staging>| {
+            // On Windows, threads that share a handle read one at a time.
+            let reopen = |each: &OpenFile| File::open(each.path()).map_err(|error| Error::file(each.path(), error));
+            let handles = memory.files.iter().map(reopen).collect::<Result<Vec<_>>>()?;
+            let mut queue = std::iter::from_fn(|| pieces.get(next.fetch_add(1, Ordering::Relaxed)));
+            let loaded = queue.try_for_each(|piece| piece.load(&handles[piece.file_index], staging.as_mut()));
+            next.store(pieces.len(), Ordering::Relaxed);
+            loaded.and(staging.map_or(Ok(()), Staging::release))
+        };
+        std::thread::scope(|scope| {
+            let workers: Vec<_> = self.0.into_iter().map(|staging| scope.spawn(|| work(staging))).collect();
+            workers
+                .into_iter()
+                .try_for_each(|worker| worker.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+        })
+    }
 }
 
 /// In the order of the files, which a cold disk reads fastest.
-fn pieces<'a>(plan: &'a Plan, memory: &'a Memory) -> Vec<Piece<'a>> {
+fn pieces<'a>(plan: &'a Plan, gpus: &Gpus, memory: &'a Memory) -> Vec<Piece<'a>> {
     let mut pieces = Vec::new();
     for (id, buffer) in (0..).map(strata_plan::BufferId).zip(&plan.buffers) {
         let Role::Weight(contents) = &buffer.role else { continue };
-        for (start, bytes, hash) in contents.pieces(buffer.bytes) {
+        for (start, bytes, hash) in contents.pieces(buffer.bytes).filter(|_| !contents.in_place) {
             let target = memory.buffer(id).part(start, bytes);
-            let file = &memory.files[contents.file as usize];
-            pieces.push(Piece { name: &buffer.name, file, offset: contents.offset + start, hash, target });
+            let (name, file_index, offset) = (&buffer.name, contents.file as usize, contents.offset + start);
+            let shares_ram = target.device().is_some_and(|device| gpus.cards[device as usize].info.integrated);
+            pieces.push(Piece { name, file: &memory.files[file_index], file_index, offset, hash, target, shares_ram });
         }
     }
-    pieces.sort_by_key(|piece| (piece.file.path.as_os_str(), piece.offset));
+    pieces.sort_by_key(|piece| (piece.file_index, piece.offset));
     pieces
 }
 
 impl Piece<'_> {
-    fn load(&self, gpus: &Gpus, staging: &mut Option<Staging>) -> Result<()> {
-        let bytes = self.target.bytes as usize;
+    fn load(&self, handle: &File, staging: Option<&mut Staging>) -> Result<()> {
+        let bytes = self.target.bytes() as usize;
         let hash = match self.target.host_address() {
-            Some(_) if !self.target.is_writable() => blake3::hash(&self.file.mapping[self.offset as usize..][..bytes]),
+            Some(_) if !self.target.is_writable() => {
+                blake3::hash(&self.file.mapping()[self.offset as usize..][..bytes])
+            }
             Some(address) => {
                 // SAFETY: the piece lies in a live arena, and no other piece overlaps it.
                 let target = unsafe { std::slice::from_raw_parts_mut(address as *mut u8, bytes) };
-                self.read(0, target)?;
+                self.read(handle, 0, target)?;
                 blake3::hash(target)
             }
-            None => match staging {
-                Some(staging) => staging.upload(self)?,
-                None => staging.insert(Staging::new(gpus)?).upload(self)?,
-            },
+            None => staging.expect("every thread has staging where there is a GPU").upload(self, handle)?,
         };
+        if self.shares_ram {
+            strata_system::drop_cached_range(handle, self.offset, self.target.bytes());
+        }
         if hash == *self.hash {
             return Ok(());
         }
-        let (name, start, end) = (self.name, self.offset, self.offset + self.target.bytes);
+        let (name, start, end) = (self.name, self.offset, self.offset + self.target.bytes());
         Err(Error::file(
-            &self.file.path,
+            self.file.path(),
             format!(
                 "the weights are damaged: bytes {start} to {end}, of `{name}`, do not have the plan's hash; \
                  delete this file and build the plan again"
@@ -98,9 +118,9 @@ impl Piece<'_> {
         ))
     }
 
-    fn read(&self, start: u64, bytes: &mut [u8]) -> Result<()> {
-        strata_system::read_at(&self.file.file, bytes, self.offset + start)
-            .map_err(|error| Error::file(&self.file.path, format!("cannot read `{}`: {error}", self.name)))
+    fn read(&self, handle: &File, start: u64, bytes: &mut [u8]) -> Result<()> {
+        strata_system::read_at(handle, bytes, self.offset + start)
+            .map_err(|error| Error::file(self.file.path(), format!("cannot read `{}`: {error}", self.name)))
     }
 }
 
@@ -108,40 +128,42 @@ impl Piece<'_> {
 struct Staging {
     memory: Pinned,
     /// For each slot, a stream on each device.
-    lanes: Vec<Vec<Lane>>,
+    gpu_streams: Vec<Vec<GpuStream>>,
     turn: u64,
 }
 
 impl Staging {
     fn new(gpus: &Gpus) -> Result<Self> {
-        let slot = |_| (0..gpus.cards.len() as u32).map(|device| gpus.lane(device, 0).sibling()).collect();
-        let lanes = (0..SLOTS).map(slot).collect::<Result<_>>()?;
-        Ok(Self { memory: gpus.lane(0, 0).enter()?.allocate_pinned(SLOTS * SLOT_BYTES)?, lanes, turn: 0 })
+        let slot = |_| (0..gpus.cards.len() as u32).map(|device| gpus.gpu_stream(device, 0).sibling()).collect();
+        let gpu_streams = (0..SLOTS).map(slot).collect::<Result<_>>()?;
+        Ok(Self { memory: gpus.gpu_stream(0, 0).allocate_staging(SLOTS * SLOT_BYTES)?, gpu_streams, turn: 0 })
     }
 
-    fn upload(&mut self, piece: &Piece) -> Result<blake3::Hash> {
+    fn upload(&mut self, piece: &Piece, handle: &File) -> Result<blake3::Hash> {
         let (device, address) = piece.target.device().zip(piece.target.device_address()).expect("a piece for a GPU");
         let mut hasher = blake3::Hasher::new();
-        for start in (0..piece.target.bytes).step_by(SLOT_BYTES as usize) {
+        for start in (0..piece.target.bytes()).step_by(SLOT_BYTES as usize) {
             self.turn = (self.turn + 1) % SLOTS;
-            let lanes = &self.lanes[self.turn as usize];
-            lanes.iter().try_for_each(Lane::finish)?;
-            let bytes = SLOT_BYTES.min(piece.target.bytes - start);
+            let gpu_streams = &self.gpu_streams[self.turn as usize];
+            gpu_streams.iter().try_for_each(GpuStream::finish)?;
+            let bytes = SLOT_BYTES.min(piece.target.bytes() - start);
             let from = self.memory.host + (self.turn * SLOT_BYTES) as usize;
             // SAFETY: the slot is this thread's own, and its last copy has ended.
             let slot = unsafe { std::slice::from_raw_parts_mut(from as *mut u8, bytes as usize) };
-            piece.read(start, slot)?;
+            piece.read(handle, start, slot)?;
             hasher.update(slot);
-            let lane = &lanes[device as usize];
+            let gpu_stream = &gpu_streams[device as usize];
             // SAFETY: the slot is left alone until the lane has finished, and no other piece overlaps this one.
-            unsafe { lane.enter()?.copy(lane.stream, Transfer::ToDevice { from, to: address + start }, bytes) }?;
+            unsafe {
+                gpu_stream.enter()?.copy(gpu_stream.stream, Transfer::ToDevice { from, to: address + start }, bytes)
+            }?;
         }
         Ok(hasher.finalize())
     }
 
     fn release(self) -> Result<()> {
-        self.lanes.iter().flatten().try_for_each(Lane::finish)?;
+        self.gpu_streams.iter().flatten().try_for_each(GpuStream::finish)?;
         // SAFETY: every copy from the memory has ended.
-        Ok(unsafe { self.lanes[0][0].enter()?.free_pinned(self.memory) }?)
+        Ok(unsafe { self.gpu_streams[0][0].enter()?.free_pinned(self.memory) }?)
     }
 }

@@ -13,17 +13,18 @@ extern "C" __attribute__((visibility("hidden"))) void start_on_stack(void** save
 #define RESUME "pop %r15; pop %r14; pop %r13; pop %r12; pop %rbx; pop %rbp; ret\n"
 #define ENTER "call *%rdx\n"
 #elif defined(__aarch64__)
-#define EACH_PAIR(op)                                                                                            \
-    op " x19, x20, [sp]\n" op " x21, x22, [sp, 16]\n" op " x23, x24, [sp, 32]\n" op " x25, x26, [sp, 48]\n"      \
-    op " x27, x28, [sp, 64]\n" op " x29, x30, [sp, 80]\n" op " d8, d9, [sp, 96]\n" op " d10, d11, [sp, 112]\n" \
-    op " d12, d13, [sp, 128]\n" op " d14, d15, [sp, 144]\n"
+#define EACH_PAIR(op)                                                                                             \
+    op " x19, x20, [sp]\n" op " x21, x22, [sp, 16]\n" op " x23, x24, [sp, 32]\n" op " x25, x26, [sp, 48]\n" op    \
+       " x27, x28, [sp, 64]\n" op " x29, x30, [sp, 80]\n" op " d8, d9, [sp, 96]\n" op " d10, d11, [sp, 112]\n" op \
+       " d12, d13, [sp, 128]\n" op " d14, d15, [sp, 144]\n"
 #define SUSPEND "sub sp, sp, 160\n" EACH_PAIR("stp") "mov x9, sp\n str x9, [x0]\n mov sp, x1\n"
 #define RESUME EACH_PAIR("ldp") "add sp, sp, 160\n ret\n"
 #define ENTER "blr x2\n"
 #else
 #error "the emulator switches stacks only on x86-64 and aarch64"
 #endif
-asm(".pushsection .text\n.p2align 6\nswitch_stacks:\n" SUSPEND RESUME "start_on_stack:\n" SUSPEND ENTER ".popsection\n");
+asm(".pushsection .text\n.p2align 6\nswitch_stacks:\n" SUSPEND RESUME "start_on_stack:\n" SUSPEND ENTER
+    ".popsection\n");
 
 namespace emulator {
 
@@ -62,7 +63,8 @@ static u32 take_lane(u32 warp) {
 static __attribute__((noinline)) u32 take_from_later_warp(u32 stopped) {
     const Warp& warp = block.warps[stopped];
     if (warp.in_collective)
-        fail("LAUNCH_FAILED", "deadlock: lanes %08x wait at %s:%u for lanes %08x at a barrier and lanes %08x that have returned",
+        fail("LAUNCH_FAILED",
+             "deadlock: lanes %08x wait at %s:%u for lanes %08x at a barrier and lanes %08x that have returned",
              warp.in_collective, warp.collective_site.file, warp.collective_site.line, warp.at_barrier,
              ~(warp.in_collective | warp.at_barrier));
     const u32 step = block.backwards ? -1 : 1;
@@ -110,6 +112,14 @@ static inline void switch_to(void** saved, u32 next) {
 static inline void yield() {
     const u32 self = running.thread, next = take_next_thread();
     if (next != self) switch_to(&block.suspended[self], next);
+}
+
+// Ends the running thread where it stands. Its stack stays taken for the rest of the block.
+static void abandon_thread() {
+    void* abandoned;
+    const u32 next = take_next_thread();
+    if (next == NO_THREAD) switch_stacks(&abandoned, block.launcher);
+    switch_to(&abandoned, next);
 }
 
 static void run_block() {

@@ -3,13 +3,13 @@
 #include "arithmetic.h"
 #include "fibers.h"
 
-#include <initializer_list>
 #include <setjmp.h>
 #include <signal.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <initializer_list>
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
 
@@ -31,7 +31,9 @@ static struct {
     float* c[LANES];
 } product;
 
-void sync_warp(Site site) { collective(site, [] {}); }
+void sync_warp(Site site) {
+    collective(site, [] {});
+}
 
 u32 shuffle(u32 value, u32 lane, Site site) {
     offered[running.thread % LANES] = value;
@@ -48,8 +50,12 @@ template <class Combine> static inline u32 reduce(u32 value, Site site, Combine 
     return reduced;
 }
 
-u32 warp_max(u32 value, Site site) { return reduce(value, site, [](u32 a, u32 b) { return a > b ? a : b; }); }
-u32 warp_sum(u32 value, Site site) { return reduce(value, site, [](u32 a, u32 b) { return a + b; }); }
+u32 warp_max(u32 value, Site site) {
+    return reduce(value, site, [](u32 a, u32 b) { return a > b ? a : b; });
+}
+u32 warp_sum(u32 value, Site site) {
+    return reduce(value, site, [](u32 a, u32 b) { return a + b; });
+}
 u32 ballot(bool condition, Site site) { return warp_sum((u32)condition << running.thread % LANES, site); }
 
 static void complete_fragments() {
@@ -64,7 +70,8 @@ static void complete_fragments() {
 #pragma GCC unroll 16
         for (u32 depth = 0; depth < 16; ++depth) sum += ((float*)a[row])[depth] * b[depth];
 #pragma GCC unroll 8
-        for (u32 column = 0; column < 8; ++column) product.c[row % 8 * 4 + column / 2][row / 8 * 2 + column % 2] += sum[column];
+        for (u32 column = 0; column < 8; ++column)
+            product.c[row % 8 * 4 + column / 2][row / 8 * 2 + column % 2] += sum[column];
     }
 }
 
@@ -127,8 +134,11 @@ static void forget_copies() {
 
 static void check_copy(void* destination, const void* source) {
     const u64 offset = (u8*)destination - running.shared;
-    if (offset % 16 || (u64)source % 16) fail("MISALIGNED_ADDRESS", "a copy from %p to shared byte %lld", source, offset);
+    if (offset % 16 || (u64)source % 16)
+        fail("MISALIGNED_ADDRESS", "a copy from %p to shared byte %lld", source, offset);
     if (offset >= shared_bytes) fail("ILLEGAL_ADDRESS", "a copy to shared byte %lld of %u", offset, shared_bytes);
+    // A GPU may read it from now on.
+    if (source) (void)*(const volatile u8*)source;
 }
 
 void copy_now(void* destination, const void* source) {
@@ -158,9 +168,16 @@ void wait_for_copies(u32 pending) {
     if (own.landed == own.started) own.landed = own.started = 0;
 }
 
+static bool prologue_only, waited;
+
+void wait_for_earlier_kernels() {
+    waited = true;
+    if (prologue_only) abandon_thread();
+}
+
 void prefetch(const void* address, u32 bytes) {
     if ((u64)address % 16 || bytes % 16) fail("MISALIGNED_ADDRESS", "a prefetch of %u bytes from %p", bytes, address);
-    if (bytes) (void)((const volatile u8*)address)[0], (void)((const volatile u8*)address)[bytes - 1];
+    if (bytes && !prologue_only) (void)((const volatile u8*)address)[0], (void)((const volatile u8*)address)[bytes - 1];
 }
 
 static sigjmp_buf launch_exit;
@@ -186,6 +203,7 @@ static void on_signal(int number, siginfo_t* details, void*) {
     if (number == SIGILL) fail("ILLEGAL_INSTRUCTION", "a trap");
     const u64 offset = (u8*)details->si_addr - running.shared;
     if (offset < GUARD_BYTES) fail("ILLEGAL_ADDRESS", "an access to shared byte %llu of %u", offset, shared_bytes);
+    if (prologue_only) fail("LAUNCH_FAILED", "an access to something other than weights, before the wait");
     fail("ILLEGAL_ADDRESS", "an access to %p", details->si_addr);
 }
 
@@ -238,7 +256,7 @@ static bool prepare() {
 struct Launch {
     void (*kernel)(const void* parameters);
     const void* parameters;
-    u32 grid[3], threads, shared_bytes, early;
+    u32 grid[3], threads, shared_bytes, early, prologue_only;
 };
 
 static void run_grid(const Launch& launch) {
@@ -249,16 +267,19 @@ static void run_grid(const Launch& launch) {
     const bool last_first = __builtin_parity(++launches);
     for (u64 done = 0; done < blocks; ++done) {
         const u64 index = last_first ? blocks - 1 - done : done;
-        running.block[0] = index % width, running.block[1] = index / width % height, running.block[2] = index / width / height;
+        running.block[0] = index % width, running.block[1] = index / width % height,
+        running.block[2] = index / width / height;
         block.backwards = (launches + done) % 2;
         memset(running.shared, POISON, shared_end - running.shared);
+        memcpy(block.free_stacks, stacks, sizeof stacks);
+        block.free_stack_count = MAX_THREADS;
         run_block();
         for (const u8* slack = running.shared + shared_bytes; slack < shared_end; ++slack)
             if (*slack != POISON)
-                fail("ILLEGAL_ADDRESS", "some thread wrote shared byte %td of %u", slack - running.shared, shared_bytes);
+                fail("ILLEGAL_ADDRESS", "some thread wrote shared byte %td of %u", slack - running.shared,
+                     shared_bytes);
     }
-    if (launch.early && !running.waited_for_earlier_kernels)
-        fail("LAUNCH_FAILED", "the kernel started early, and never waited for the one ahead");
+    if (launch.early && !waited) fail("LAUNCH_FAILED", "the kernel started early, and never waited for the one ahead");
 }
 
 // Returns null, or what went wrong.
@@ -266,10 +287,9 @@ EXPORT const char* emulator_launch(const Launch* launch) {
     static const bool prepared = prepare();
     if (!prepared) return "CUDA_ERROR_OUT_OF_MEMORY (the emulator cannot map its stacks)";
     shared_bytes = launch->shared_bytes;
-    running = {0, {}, {launch->grid[0], launch->grid[1], launch->grid[2]}, shared_end - round_up(shared_bytes, 128), false};
+    running = {0, {}, {launch->grid[0], launch->grid[1], launch->grid[2]}, shared_end - round_up(shared_bytes, 128)};
+    prologue_only = launch->prologue_only, waited = false;
     block.kernel = launch->kernel, block.parameters = launch->parameters, block.warp_count = launch->threads / LANES;
-    memcpy(block.free_stacks, stacks, sizeof stacks);
-    block.free_stack_count = MAX_THREADS;
     failure[0] = 0;
     launching = true;
     if (!sigsetjmp(launch_exit, 0)) run_grid(*launch);

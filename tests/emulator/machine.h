@@ -19,7 +19,6 @@ struct Site {
 struct Running {
     u32 thread, block[3], grid[3];
     u8* shared;
-    bool waited_for_earlier_kernels;
 };
 extern Running running;
 
@@ -39,6 +38,7 @@ void start_copy(void* destination, const void* source);
 void close_copy_batch();
 void wait_for_copies(u32 pending);
 void prefetch(const void* address, u32 bytes);
+void wait_for_earlier_kernels();
 
 u32 permute_bytes(u32 low, u32 high, u32 selector);
 float widen(u32 half);

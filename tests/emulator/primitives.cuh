@@ -1,13 +1,14 @@
-// kernels/cuda/primitives.cuh in plain C++; that file says what each primitive does.
+// kernels/cuda/sources/primitives.cuh in plain C++; that file says what each primitive does.
 // It includes no standard header, since those would take longer to compile than most kernels.
 #pragma once
 #include "machine.h"
 
 #define DEVICE inline
 #define DEVICE_TABLE const
+#define OFFSET_OF __builtin_offsetof
 #define UNROLL
 #define NO_UNROLL
-#define KERNEL(name, threads, blocks_per_multiprocessor)                                       \
+#define KERNEL(name, threads, blocks_per_multiprocessor)                                         \
     extern "C" __attribute__((visibility("default"))) const u32 emulator_most_threads = threads; \
     extern "C" __attribute__((visibility("default"))) void name(const Parameters& parameters)
 
@@ -17,7 +18,6 @@ DEVICE u32 block_y() { return emulator::running.block[1]; }
 DEVICE u32 block_z() { return emulator::running.block[2]; }
 DEVICE u32 blocks_x() { return emulator::running.grid[0]; }
 DEVICE u32 blocks_y() { return emulator::running.grid[1]; }
-DEVICE u32 blocks_z() { return emulator::running.grid[2]; }
 DEVICE u8* shared_memory() { return emulator::running.shared; }
 
 DEVICE void sync_block(EMULATOR_CALLER) { emulator::sync_block(site); }
@@ -57,7 +57,7 @@ DEVICE u64 waiting_nanoseconds() {
 DEVICE u32 count_ones(u32 value) { return __builtin_popcount(value); }
 DEVICE u32 leading_zeros(u32 value) { return value ? __builtin_clz(value) : 32; }
 using emulator::permute_bytes;
-DEVICE u32 mask_and_fill(u32 value, u32 mask, u32 fill) { return (value & mask) | fill; }
+DEVICE u32 lop3_and_or(u32 value, u32 mask, u32 fill) { return (value & mask) | fill; }
 
 DEVICE float as_float(u32 bits) { return __builtin_bit_cast(float, bits); }
 DEVICE u32 as_bits(float value) { return __builtin_bit_cast(u32, value); }
@@ -67,13 +67,17 @@ DEVICE float log_one_plus(float value) { return __builtin_log1pf(value); }
 DEVICE float square_root(float value) { return __builtin_sqrtf(value); }
 DEVICE float inverse_root(float value) { return 1 / __builtin_sqrtf(value); }
 DEVICE float divide_roughly(float a, float b) { return a / b; }
-DEVICE float maximum(float a, float b) { return a > b || b != b ? a : b; }
+DEVICE float max_f32(float a, float b) { return a > b || b != b ? a : b; }
 DEVICE float magnitude(float value) { return __builtin_fabsf(value); }
+DEVICE float saturate(float value, float limit) { return value > limit ? limit : value < -limit ? -limit : value; }
 using emulator::round_to_int;
 DEVICE double round_to_whole(double value) { return __builtin_rint(value); }
 using emulator::sine_cosine;
 
-using emulator::make_pair;
+DEVICE u32 pack_half2_in_range(float low, float high) { return emulator::make_pair(low, high); }
+DEVICE u32 pack_half2(float low, float high) {
+    return emulator::make_pair(saturate(low, 65504), saturate(high, 65504));
+}
 DEVICE float low_of(u32 pair) { return emulator::widen(pair & 0xffff); }
 DEVICE float high_of(u32 pair) { return emulator::widen(pair >> 16); }
 using emulator::pair_add;
@@ -92,7 +96,8 @@ DEVICE void multiply_quarters(float (&c)[8], u32 a0, u32 a1, u32 b0, u32 b1, EMU
 
 template <int COUNT> DEVICE void load_weight_words(u32 (&words)[COUNT], const void* address) {
     static_assert(COUNT == 1 || COUNT == 2 || COUNT == 4);
-    if ((u64)address % sizeof words) emulator::fail("MISALIGNED_ADDRESS", "%d words are loaded from %p", COUNT, address);
+    if ((u64)address % sizeof words)
+        emulator::fail("MISALIGNED_ADDRESS", "%d words are loaded from %p", COUNT, address);
     __builtin_memcpy(words, address, sizeof words);
 }
 DEVICE u32 load_weight_u16(const void* address) { return *(const u16*)address; }
@@ -105,4 +110,4 @@ template <int PENDING> DEVICE void wait_for_copies() { emulator::wait_for_copies
 
 DEVICE void prefetch_to_l2(const void* address, u32 bytes) { emulator::prefetch(address, bytes); }
 DEVICE void let_later_kernels_start() {}
-DEVICE void wait_for_earlier_kernels() { emulator::running.waited_for_earlier_kernels = true; }
+using emulator::wait_for_earlier_kernels;

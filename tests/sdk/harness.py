@@ -4,6 +4,7 @@ import http.client
 import json
 import os
 import re
+import resource
 import socket
 import subprocess
 import tempfile
@@ -89,7 +90,7 @@ def wait_until(condition):
 class Server:
     def __init__(self, program, *arguments, key="none"):
         self.log_file = tempfile.NamedTemporaryFile()  # noqa: SIM115 - it lives as long as the server
-        command = [BINARIES / program, *map(str, arguments), "--port", "0"]
+        command = [BINARIES / program, *map(str, arguments), *([] if "--port" in arguments else ["--port", "0"])]
         self.process = subprocess.Popen(command, stderr=self.log_file)
         wait_until(lambda: "ready at" in self.log or self.process.poll() is not None)
         assert self.process.poll() is None, self.log
@@ -110,6 +111,18 @@ class Server:
     @property
     def log(self):
         return Path(self.log_file.name).read_text()
+
+    def peak_bytes(self):
+        """The most memory that has been resident at once, the program's own code included."""
+        return 1024 * int(re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{self.process.pid}/status").read_text())[1])
+
+    def cpu_seconds(self):
+        ticks = Path(f"/proc/{self.process.pid}/stat").read_text().split()[13:15]
+        return sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK")
+
+    def cap_memory(self):
+        """So that a fault ends the server and not the machine. Stacks count in full, however little of them is used."""
+        resource.prlimit(self.process.pid, resource.RLIMIT_DATA, (1 << 30, 1 << 30))
 
     def socket(self):
         return socket.create_connection(("127.0.0.1", self.port), timeout=PATIENCE)
@@ -148,7 +161,7 @@ class Server:
 
     def metric(self, name):
         with self.open("/metrics") as response:
-            return float(re.search(rf"^strata_{name} (\S+)$", response.read().decode(), re.MULTILINE)[1])
+            return float(re.search(rf"^strata_{re.escape(name)} (\S+)$", response.read().decode(), re.MULTILINE)[1])
 
 
 def scripted(*arguments, **options):

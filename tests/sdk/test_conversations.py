@@ -57,7 +57,7 @@ def test_history_without_its_reasoning_resumes_before_that_answer(server):
 @pytest.mark.parametrize("room", [0, 1 << 20])
 def test_rejected_drafts_leave_no_trace_in_a_snapshot(speculation, room):
     arguments = ["--speculation", speculation, "--conversation-bytes", room, "--draft-accuracy", 0.7]
-    with scripted(*arguments, "--window-micros", 2000) as server:
+    with scripted(*arguments, "--step-micros", 2000) as server:
         first = [user(script("A long enough answer. " * 5, "Hm."))]
         choice, _ = server.chat(first, tools=CHAT_TOOLS)
         server.chat([user(script("Between."))])
@@ -111,7 +111,8 @@ def test_a_lone_surrogate_is_replaced(server):
 
 
 def test_a_template_exception_is_the_clients_fault(server):
-    assert "no user turn" in server.json(CHAT, {"messages": [assistant("Hi.")]}, status=400)["error"]["message"]
+    request = body_for(CHAT, "Hi.", chat_template_kwargs={"objection": "no tea"})
+    assert "no tea" in server.json(CHAT, request, status=400)["error"]["message"]
 
 
 def test_overflow_is_reported_as_each_client_expects_and_limits_are_clamped():

@@ -4,10 +4,14 @@ import copy
 import json
 import random
 import re
+import subprocess
+import sys
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import pytest
+from fuzz import fuzz
 from harness import (
     CHAT,
     CHAT_TOOLS,
@@ -16,6 +20,7 @@ from harness import (
     MESSAGES_TOOLS,
     RESPONSES,
     RESPONSES_TOOLS,
+    ROOT,
     body_for,
     raw_script,
     script,
@@ -45,7 +50,17 @@ def malformed(rng, body):
     return body
 
 
-def one_request(server, index):
+def greedy(server, index):
+    """An answer that depends on every token of its prompt, which shares a prefix with many others."""
+    prompt = f"topic {index % 8} " * (index % 97) + f"question {index % 200}"
+    with server.open(COMPLETIONS, {"prompt": prompt, "temperature": 0, "max_tokens": 12}) as response:
+        return json.load(response)["choices"][0]["text"] if response.status != 429 else None
+
+
+def one_request(server, index, answers):
+    if index % 6 == 0:
+        answers[index] = greedy(server, index)
+        return 200 if answers[index] else 429
     rng = random.Random(index)
     route, stream = rng.choice(list(TOOLS)), rng.random() < 0.5
     text = f"topic {rng.randrange(8)} " * rng.randrange(30) + (raw_script if route == COMPLETIONS else script)("§")
@@ -69,12 +84,13 @@ def resident_bytes(server):
 
 
 def test_two_thousand_mixed_requests():
-    with scripted("--max-tokens", 2000, "--context", 4096) as server, ThreadPoolExecutor(32) as clients:
+    shape = ("--context", 4096, "--sequences", 4, "--draft-accuracy", 0.8)
+    with scripted("--max-tokens", 2000, *shape) as server, ThreadPoolExecutor(32) as clients:
         probe = {"messages": [user("topic 1 " * 20)], "seed": 5, "max_tokens": 30}
         before = server.chat(**probe)[0]
-        statuses, memory = Counter(), []
+        statuses, memory, answers = Counter(), [], {}
         for start in range(0, 2000, 500):
-            statuses.update(clients.map(lambda index: one_request(server, index), range(start, start + 500)))
+            statuses.update(clients.map(lambda index: one_request(server, index, answers), range(start, start + 500)))
             wait_until(lambda: not server.status()["running"] and not server.status()["waiting"])
             memory.append(resident_bytes(server))
         print(f"statuses {dict(statuses)}, resident bytes {memory}")
@@ -82,3 +98,24 @@ def test_two_thousand_mixed_requests():
         assert 'status="5' not in server.open("/metrics").read().decode()
         assert memory[-1] - memory[0] < 4 << 20
         assert server.chat(**probe)[0] == before
+    with scripted("--conversation-bytes", 0, "--speculation", "off") as solo:
+        completed = {index: text for index, text in answers.items() if text}
+        assert len(completed) > 300 and completed == {index: greedy(solo, index) for index in completed}
+
+
+@pytest.mark.parametrize("route", TOOLS)
+def test_mutated_requests_are_answered_or_refused(route):
+    statuses = fuzz(route, range(150))
+    assert statuses[200] > 30 and statuses[400] > 15
+
+
+def test_a_hot_sampler_does_not_set_off_the_scripted_fault():
+    assert fuzz(COMPLETIONS, [101788]) == {200: 1}
+
+
+def test_the_preparation_benchmark_runs(server):
+    script = [sys.executable, "-m", "tools.bench.prepare", "--port", str(server.port), "--repeats", "1"]
+    usual, large, ratio = map(
+        json.loads, subprocess.run(script, cwd=ROOT, check=True, stdout=subprocess.PIPE).stdout.splitlines()
+    )
+    assert 9.8 < large["tokens"] / usual["tokens"] < 10.2 and ratio["ratio"] > 0

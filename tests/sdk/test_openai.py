@@ -136,7 +136,7 @@ def test_a_schema_leaves_tools_callable(server):
 
 def test_what_would_change_the_meaning_is_refused(server):
     unenforceable = {"type": "json_schema", "json_schema": {"name": "x", "schema": {"$ref": "#/nowhere"}}}
-    for more in [{"n": 2}, {"response_format": unenforceable}, {"temperature": -1}, {"max_tokens": 0}]:
+    for more in [{"n": 99}, {"response_format": unenforceable}, {"temperature": -1}, {"max_tokens": 0}]:
         with pytest.raises(openai.BadRequestError):
             create(server, "Hi.", **more)
 

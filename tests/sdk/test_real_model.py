@@ -80,9 +80,10 @@ def test_a_demanded_call_fits_its_schema(real):
 
 def test_the_measuring_script_runs(real):
     arguments = ["--port", str(real.port), "--tokens", "200", "--depth", "50", "--generate", "8", "--repeats", "1"]
-    script = [sys.executable, ROOT / "tools/serve_bench.py", *arguments]
+    script = [sys.executable, "-m", "tools.bench.serve", *arguments]
     lines = [
-        json.loads(line) for line in subprocess.run(script, check=True, stdout=subprocess.PIPE).stdout.splitlines()
+        json.loads(line)
+        for line in subprocess.run(script, cwd=ROOT, check=True, stdout=subprocess.PIPE).stdout.splitlines()
     ]
     assert all(line["cached_tokens"] > 150 for line in lines if line["case"].startswith("follow-up"))
     assert lines[-1]["case"] == "decode" and lines[-1]["tokens_per_second"] > 0

@@ -21,7 +21,8 @@ from harness import (
     wait_until,
 )
 
-SLOW = ("--window-micros", 20_000, "--speculation", "off")
+# With no room to swap a request out, the next one has to wait.
+SLOW = ("--step-micros", 20_000, "--speculation", "off", "--conversation-bytes", 0)
 
 
 def occupy(server):
@@ -133,11 +134,31 @@ def test_a_request_is_logged_before_its_work_ends():
         blocker.close()
 
 
-def test_a_fault_fails_every_open_request_and_the_process():
-    with scripted(*SLOW) as server:
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("route", HEARTBEATS)
+def test_logits_that_are_not_finite_fail_one_request(route, stream):
+    with scripted("--nan-at", 300) as server:
+        request = body_for(route, "Noise.", max_tokens=400, seed=1)
+        last = server.stream(route, request)[-1] if stream else server.json(route, request, status=500)
+        error = last.get("response", last)["error"]
+        assert error.get("type", error.get("code")) == ("api_error" if route == MESSAGES else "server_error")
+        assert "position 301 are not finite" in error["message"]
+        wait_until(lambda: "position 301 are not finite" in server.log)
+        assert server.metric("non_finite_requests_total") == 1 and server.json("/health")
+        server.json(route, request)
+        assert server.metric("cached_tokens_total") == 0
+
+
+@pytest.mark.parametrize(
+    ("flags", "code", "cause"), [((), 5, "the scripted device was lost"), (("--file-fault",), 3, "scripted.pack: it")]
+)
+def test_a_fault_fails_every_open_request_and_the_process(flags, code, cause):
+    with scripted(*SLOW, *flags) as server:
         blocker, doomed = occupy(server), []
         for route, stream in [(CHAT, False), (MESSAGES, False), (CHAT, True), (MESSAGES, True), (RESPONSES, True)]:
-            doomed.append(server.send(route, body_for(route, raw_script("a<|fault|>"), stream=stream)))
+            # The shortest prompt goes first.
+            text = "Later. " * 20 * len(doomed) + raw_script("a<|fault|>")
+            doomed.append(server.send(route, body_for(route, text, stream=stream)))
             wait_until(lambda: server.status()["waiting"] == len(doomed))
         blocker.close()
         running, queued, chat, messages, responses = (connection.getresponse() for connection in doomed)
@@ -146,4 +167,4 @@ def test_a_fault_fails_every_open_request_and_the_process():
         assert list(events(chat))[-1]["error"]["type"] == "server_error"
         assert list(events(messages))[-1]["error"]["type"] == "api_error"
         assert list(events(responses))[-1]["response"]["error"]["code"] == "server_error"
-        assert server.process.wait(60) == 5 and "the scripted device was lost" in server.log
+        assert server.process.wait(60) == code and cause in server.log

@@ -9,7 +9,7 @@ use strata_command::{Table, console};
 
 pub fn run(json: bool) -> Result<()> {
     let ram = strata_system::ram().map_err(|error| Error::Unfit(format!("cannot read the size of RAM: {error}")))?;
-    let (os, cpu) = (spelling(Os::from(strata_system::OS)), spelling(Cpu::from(strata_system::cpu_level())));
+    let (os, cpu) = (spelling(Os::from(strata_system::driver_os())), spelling(Cpu::from(strata_system::cpu_level())));
     let cores = strata_system::physical_cores();
     if json {
         return output::print_json(&serde_json::json!({
@@ -40,7 +40,11 @@ pub fn run(json: bool) -> Result<()> {
 }
 
 fn describe(index: usize, card: &Card) -> String {
-    let support = if CATALOGUE.architecture(card.arch).is_some() { "" } else { " (not supported)" };
+    let support = match CATALOGUE.architecture(card.arch) {
+        Some(_) => "",
+        None if card.arch < CATALOGUE.architectures[0].arch => " (not supported: too old)",
+        None => " (not supported)",
+    };
     let Card { name, arch, multiprocessors, .. } = card;
     format!("  GPU {index}: {name}, sm_{arch}{support}, {}, {multiprocessors} SMs\n", size(card.linux_mib * MIB))
 }
@@ -48,14 +52,16 @@ fn describe(index: usize, card: &Card) -> String {
 fn catalogue() -> Table {
     let heading = ["name", "architecture", "total", "Linux budget", "Windows budget", "SMs", "GB/s"];
     let mut table = Table::new("llrrrrr", heading);
-    for card in &CATALOGUE.cards {
+    let mut cards: Vec<_> = CATALOGUE.cards.iter().collect();
+    cards.sort_by_key(|card| (card.arch, &card.name));
+    for card in cards {
         let budget = |os| {
             let machine = crate::options::Machine { gpu: Some(card.name.clone()), os: Some(os), ..Default::default() };
             crate::machine::resolve(&machine, None, false)
                 .map_or("-".into(), |(devices, _)| size(devices[0].budget_bytes))
         };
         let first = CATALOGUE.cards.iter().find(|other| (other.arch, other.nominal_gb) == (card.arch, card.nominal_gb));
-        let size_suffix = if first.is_some_and(|first| first.name == card.name) {
+        let size_suffix = if !card.minor && first.is_some_and(|first| first.name == card.name) {
             format!(":{}GB", card.nominal_gb)
         } else {
             String::new()

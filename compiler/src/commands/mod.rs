@@ -1,14 +1,19 @@
 //! One function for each command.
 
 mod build;
+mod cache;
 mod check;
+mod fit;
 mod gpus;
+mod run;
+#[cfg(test)]
+pub mod tests;
 
 use crate::cli::{self, Cli, Command};
 use crate::explain::Explanation;
-use crate::fit::{Fitter, Report};
+use crate::model::Model;
 use crate::options::{Request, Settings};
-use crate::{Assembler, Error, Result, gguf, nvrtc, output, pack};
+use crate::{Assembler, Error, Result, gguf, hub, nvrtc, output, pack};
 use std::path::Path;
 use strata_command::paths::{check_output, expand_home};
 use strata_command::units::size;
@@ -20,7 +25,9 @@ pub type Verdict = Result<()>;
 pub fn run(command: Command, assembler: Option<Box<dyn Assembler>>) -> Result<Verdict> {
     let done = match command {
         Command::Build(arguments) => return build::run(arguments, assembler),
-        Command::Fit(arguments) => return fit(arguments),
+        Command::Fit(arguments) => return fit::run(arguments),
+        Command::Run(arguments) => return run::run(arguments, assembler),
+        Command::Cache(arguments) => cache::run(&arguments),
         Command::Check(arguments) => return check::run(&arguments),
         Command::Explain(arguments) => explain(&arguments),
         Command::Gpus { json } => gpus::run(json),
@@ -29,20 +36,6 @@ pub fn run(command: Command, assembler: Option<Box<dyn Assembler>>) -> Result<Ve
         Command::Completions { shell } => strata_command::print_completions::<Cli>(shell),
     };
     done.map(Ok)
-}
-
-fn fit(arguments: cli::Fit) -> Result<Verdict> {
-    let request = Request::new(arguments.input.as_deref(), arguments.settings)?;
-    let model = request.open_model()?;
-    let fitter = Fitter::new(&model, &request)?;
-    let mut report = Report::new(&fitter, &fitter.fit()?);
-    // The disk here says nothing about a machine that is only being planned for, so this is no refusal.
-    if model.has_weights() && report.fits {
-        let lack = build::check_space(request.pack_folder(), pack::bytes_to_write(&model, request.pack_folder())?);
-        report.notes.extend(lack.err().map(|lack| format!("A build here would stop: {lack}.")));
-    }
-    report.print(arguments.json)?;
-    Ok(report.verdict())
 }
 
 fn explain(arguments: &cli::Explain) -> Result<()> {
@@ -63,7 +56,10 @@ fn explain(arguments: &cli::Explain) -> Result<()> {
 fn headers(model: &Path, path: &Path) -> Result<()> {
     let request = Request::new(Some(model), Settings::default())?;
     check_output(path, &request.inputs())?;
-    gguf::save_headers(&request.model, path)?;
+    let source = hub::resolve_for_headers(&request.model)?;
+    // A draft block does not open as a model, and is never built from its headers.
+    let fingerprints = Model::open(&source, None).map_or(Ok(Vec::new()), |model| pack::fingerprints(&model))?;
+    gguf::save_headers(&source, path, &fingerprints)?;
     let bytes = path.metadata().map_err(|error| Error::file(path, error))?.len();
     console::print(&format!("Wrote {} ({})", path.display(), size(bytes)))
 }

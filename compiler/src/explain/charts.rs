@@ -1,8 +1,8 @@
 //! The page's figures. They are boxes placed in percent, so that their text keeps its size at any width.
 
+use super::axes::{Axis, plot};
 use crate::ledger::{Ledger, Pool, Purpose};
-
-use strata_command::units::{grouped, size};
+use strata_command::units::size;
 use strata_plan::{Place, Plan, Role};
 
 /// For each pool, a bar of what it holds and a gauge of how much of its budget that is.
@@ -23,8 +23,9 @@ fn pool_map(name: &str, pool: &Pool) -> String {
     });
     format!(
         "<section class=\"pool\"><header><h3>{name}: {}</h3>{budget}</header>\n<div class=\"bar\">{bar}</div>\n\
-         <ul>{keys}</ul></section>\n",
-        size(pool.planned_bytes)
+         {}<ul>{keys}</ul></section>\n",
+        size(pool.planned_bytes),
+        Axis::bytes("Size", pool.planned_bytes).horizontal(),
     )
 }
 
@@ -57,8 +58,8 @@ pub fn experts_by_context(plan: &Plan, ledger: &Ledger) -> Option<String> {
         percent(own),
         100.0 * own
     );
-    let figure =
-        axes(&marks, "context, tokens", |x| grouped((2.0 * x * context) as u64), |y| format!("{:.0}%", 100.0 * y));
+    let tokens = Axis::new("Context (tokens)", 0, 2 * u64::from(plan.model.context), 1);
+    let figure = plot(&marks, &tokens, &Axis::new("Routed experts in VRAM (%)", 0, 100, 1));
     Some(format!(
         "<h2>Context against resident experts</h2>\n<p>The share of the {} of routed experts that GPU memory could \
          hold at other contexts, where each token takes {}.</p>\n{figure}",
@@ -69,16 +70,4 @@ pub fn experts_by_context(plan: &Plan, ledger: &Ledger) -> Option<String> {
 
 pub fn percent(share: f64) -> String {
     format!("{:.3}%", 100.0 * share)
-}
-
-/// The labels are given the fraction of their axis at which they stand.
-pub fn axes(marks: &str, x_title: &str, x_label: impl Fn(f64) -> String, y_label: impl Fn(f64) -> String) -> String {
-    let ticks = [0.0, 0.25, 0.5, 0.75, 1.0].map(|fraction| {
-        let (at, x, y) = (percent(fraction), x_label(fraction), y_label(fraction));
-        format!("<span class=\"x\" style=\"left:{at}\">{x}</span><span class=\"y\" style=\"bottom:{at}\"><span>{y}</span></span>")
-    });
-    format!(
-        "<figure><div class=\"plot\">{}\n{marks}</div><figcaption>{x_title}</figcaption></figure>\n",
-        ticks.concat()
-    )
 }

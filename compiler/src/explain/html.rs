@@ -36,8 +36,8 @@ impl Explanation {
         let limit = if self.expert_tiers.is_some() { "Decode limit, with no misses" } else { "Decode limit" };
         let speed = format!("{} tokens/s", grouped(self.speed[0].tokens_per_second as u64));
         let mut figures = vec![("Context, in tokens", grouped(self.ctx)), (limit, speed)];
-        if let Some(tiers) = &self.expert_tiers {
-            figures.push(("Experts in VRAM", format!("{} of {}", grouped(tiers.slots), grouped(tiers.experts))));
+        if let Some(experts) = &self.expert_tiers {
+            figures.push(("Experts in VRAM", format!("{} of {}", grouped(experts.slots), grouped(experts.experts))));
         }
         figures.push(("Weight files", size(self.ledger.disk.planned_bytes)));
         figures.iter().map(|(name, value)| format!("<div><dt>{name}</dt><dd>{value}</dd></div>")).collect()

@@ -1,6 +1,7 @@
 //! The figure of where and for how long each scratch buffer lives, while a prompt chunk passes through one layer.
 
-use super::charts::{axes, percent};
+use super::axes::{Axis, plot};
+use super::charts::percent;
 use super::html::escape;
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -14,7 +15,7 @@ struct Life<'a> {
 }
 
 pub fn figure(plan: &Plan, layer: u32) -> Option<String> {
-    let chunks = plan.programs.iter().filter(|program| program.kind == ProgramKind::Chunk);
+    let chunks = plan.programs.iter().filter(|program| program.kind == ProgramKind::Prefill);
     let program = chunks.max_by_key(|program| program.capacity)?;
     let in_layer = |step: &Step| step.operation.is_some_and(|at| program.operations[at as usize].layer == Some(layer));
     let shown = program.steps.iter().position(in_layer)?..program.steps.iter().rposition(in_layer)? + 1;
@@ -35,15 +36,17 @@ pub fn figure(plan: &Plan, layer: u32) -> Option<String> {
         boxes += &format!("{in_time};bottom:{bottom};height:{height}\"><span>{name}</span></i>\n");
         rows += &format!("<span>{name}</span><span class=\"r\">{size}</span><div>{in_time}\"></i></div>\n");
     }
-    let step_at = |x: f64| format!("{:.0}", shown.start as f64 + x * steps);
+    let time = Axis::new("Step of the program", shown.start as u64, shown.end as u64, 1);
     Some(format!(
         "<h2>Buffer lifetimes</h2>\n<p>The scratch buffers that are alive while a chunk of {} tokens passes through \
-         layer {layer}, in steps {} to {}.</p>\n<div class=\"lives\">\n{rows}</div>\n\
+         layer {layer}, in steps {} to {}.</p>\n\
+         <div class=\"lives\">\n<b>Buffer</b><b class=\"r\">Size</b><b></b>\n{rows}{}</div>\n\
          <p>The same buffers by their place in memory. Those that are never alive together share bytes.</p>\n{}",
         grouped(program.capacity),
         shown.start,
         shown.end - 1,
-        axes(&boxes, "step", step_at, |y| size((y * bytes) as u64)),
+        time.horizontal(),
+        plot(&boxes, &time, &Axis::bytes("Offset from the lowest buffer", bytes as u64)),
     ))
 }
 

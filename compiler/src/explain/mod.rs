@@ -1,16 +1,19 @@
 //! What a plan holds and does, as data; `text` and `html` show it.
 
+mod axes;
 mod charts;
 mod html;
 mod lifetimes;
 mod speed;
 mod text;
 
-use crate::fit::ExpertTiers;
+pub use speed::traffic;
+
+use crate::fit::ExpertPlacement;
 use crate::ledger::Ledger;
 use crate::{Error, Result, machine};
 use serde::Serialize;
-use speed::{Speed, speed, traffic};
+use speed::{Speed, speed};
 use strata_plan::{Action, Kernel, Plan, Program, ProgramKind, Queue};
 
 #[derive(Serialize)]
@@ -23,13 +26,13 @@ pub struct Explanation {
     #[serde(flatten)]
     ledger: Ledger,
     /// Null if the routed experts are all on the GPU.
-    expert_tiers: Option<ExpertTiers>,
+    expert_tiers: Option<ExpertPlacement>,
     files: Vec<FileLine>,
     /// At the start and at the end of the context.
     speed: [Speed; 2],
     programs: Vec<ProgramLine>,
     layer: u32,
-    /// Of that layer, in the narrowest decode window.
+    /// Of that layer, in the narrowest decode step.
     steps: Vec<StepLine>,
     kernels: Vec<KernelLine>,
 }
@@ -42,10 +45,16 @@ struct FileLine {
 
 #[derive(Serialize)]
 struct ProgramLine {
+    #[serde(serialize_with = "capitalised")]
     kind: ProgramKind,
     capacity: u32,
     operations: usize,
     steps: usize,
+}
+
+fn capitalised<S: serde::Serializer>(kind: &ProgramKind, out: S) -> Result<S::Ok, S::Error> {
+    let (first, rest) = kind.name().split_at(1);
+    out.collect_str(&format_args!("{}{rest}", first.to_uppercase()))
 }
 
 #[derive(Serialize)]
@@ -73,9 +82,9 @@ struct KernelLine {
 
 impl Explanation {
     pub fn new(plan: &Plan, layer: u32) -> Result<Self> {
-        let windows = plan.programs.iter().filter(|program| program.kind == ProgramKind::Window);
+        let decodes = plan.programs.iter().filter(|program| program.kind == ProgramKind::Decode);
         let decode =
-            windows.min_by_key(|program| program.capacity).ok_or_else(|| Error::Fault("no decode program".into()))?;
+            decodes.min_by_key(|program| program.capacity).ok_or_else(|| Error::Fault("no decode program".into()))?;
         let last = decode.operations.iter().filter_map(|operation| operation.layer).max().unwrap_or(0);
         if layer > last {
             return Err(Error::Usage(format!("--layer {layer} does not exist: the layers are 0 to {last}")));
@@ -109,10 +118,10 @@ impl Explanation {
             model: plan.model.name.clone(),
             machine: machine::describe(&plan.target),
             ctx: plan.model.context,
-            format_version: strata_plan::file::FORMAT_VERSION,
+            format_version: plan.format_version,
             build_command: plan.target.build_command.clone(),
             ledger: Ledger::new(plan, None),
-            expert_tiers: ExpertTiers::of(plan),
+            expert_tiers: ExpertPlacement::of(plan),
             files: plan.files.iter().map(|file| FileLine { path: file.path.clone(), bytes: file.bytes }).collect(),
             speed: [0, plan.model.context.saturating_sub(1)].map(|position| speed(plan, decode, position)),
             programs: programs.collect(),
@@ -128,7 +137,7 @@ fn users(plan: &Plan) -> Vec<Vec<String>> {
     let mut users = vec![Vec::new(); plan.kernels.len()];
     for program in &plan.programs {
         let name = match program.kind {
-            ProgramKind::Window => format!("window {}", program.capacity),
+            ProgramKind::Decode => format!("window {}", program.capacity),
             kind => kind.name().into(),
         };
         for step in &program.steps {

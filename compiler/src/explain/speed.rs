@@ -38,7 +38,7 @@ pub fn traffic(plan: &Plan, program: &Program, step: &Step, position: u32) -> u6
     if matches!(step.action, Action::Experts(_)) {
         return 0;
     }
-    // A host step declares all that it may read, and of a table, the experts or a sparse cache it reads only a share.
+    // A host step declares all that it may read, and of a table, the experts, a sparse cache or the state it reads a share.
     let op = step.operation.map(|index| &program.operations[index as usize].op);
     let bytes = step.accesses.iter().map(|access| {
         let (part, whole) = match op {
@@ -57,8 +57,11 @@ pub fn traffic(plan: &Plan, program: &Program, step: &Step, position: u32) -> u6
                 };
                 (seen.min(u64::from(position) + 1), u64::from(position) + 1)
             }
-            _ if plan.buffers[access.buffer.index()].role == Role::Exchange => (0, 1),
-            _ => (1, 1),
+            _ => match plan.buffers[access.buffer.index()].role {
+                Role::Exchange => (0, 1),
+                Role::Recurrent => (1, plan.model.sequences.into()),
+                _ => (1, 1),
+            },
         };
         (u128::from(access.extent.at(position, 1)) * u128::from(part) / u128::from(whole.max(1))) as u64
     });

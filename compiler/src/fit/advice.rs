@@ -4,7 +4,7 @@ use super::{Fit, Fitter};
 use crate::Result;
 use crate::ledger::Resource;
 use crate::machine::{self, CATALOGUE, Card};
-use crate::options::{Kv, Machine, Request, Settings};
+use crate::options::{Context, Kv, Machine, Request, Settings, Slots, Split};
 use rayon::prelude::*;
 use strata_command::units::GIB;
 
@@ -13,7 +13,8 @@ impl Fitter<'_> {
     pub fn advice(&self, fit: &Fit) -> Vec<String> {
         let context = fit.trial.layout.plan.model.context;
         let shorter = (fit.max_context > 0).then(|| format!("--ctx {}", fit.max_context));
-        if fit.trial.ledger.fits() {
+        let too_long = matches!(self.request.settings.ctx, Some(Context::Tokens(tokens)) if tokens > context);
+        if too_long || fit.trial.ledger.fits() {
             return shorter.into_iter().collect();
         }
         let settings = &self.request.settings;
@@ -21,6 +22,9 @@ impl Fitter<'_> {
         let mut changes = Vec::new();
         if self.model.has_draft() {
             changes.push(("--draft none".into(), Settings { draft: Some("none".into()), ..settings.clone() }));
+        }
+        if self.model.has_encoder() {
+            changes.push(("--vision none".into(), Settings { vision: Some("none".into()), ..settings.clone() }));
         }
         let halves = std::iter::successors(Some(fit.trial.choice.chunk / 2), |chunk| Some(chunk / 2));
         let chunks = halves.take_while(|&chunk| chunk >= 128);
@@ -33,14 +37,28 @@ impl Fitter<'_> {
             std::iter::successors(settings.kv_resident.or(fit.trial.choice.resident), |tokens| Some(tokens / 2));
         let resident = |n| (format!("--kv-resident {n}"), Settings { kv_resident: Some(n), ..settings.clone() });
         ladders.push(halves.skip(1).take_while(|&tokens| tokens >= 4096).map(resident).collect());
+        if let Some(Slots::Count(count)) = settings.expert_slots {
+            let halves = std::iter::successors(Some(count), |&count| (count > 0).then_some(count / 2));
+            let slots = |n| {
+                (format!("--expert-slots {n}"), Settings { expert_slots: Some(Slots::Count(n)), ..settings.clone() })
+            };
+            ladders.push(halves.skip(1).map(slots).collect());
+        }
+        changes.extend(
+            self.cpu_layers_that_help(context).map(|count| {
+                (format!("--cpu-layers {count}"), Settings { cpu_layers: Some(count), ..settings.clone() })
+            }),
+        );
+        if matches!(settings.split, Some(Split::Layers | Split::Peer)) {
+            changes.push(("--split auto".into(), Settings { split: Some(Split::Auto), ..settings.clone() }));
+        }
         for limit in fit.trial.ledger.limits().iter().filter(|limit| limit.shortfall() > 0) {
             let whole = limit.planned.div_ceil(GIB);
             let machine = settings.machine.clone();
             match limit.resource {
                 Resource::Gpu(_) => {
                     ladders.push(self.larger_cards(limit.planned));
-                    let cpu = with(Machine { gpu: Some("none".into()), ..machine });
-                    changes.push(("--gpu none".into(), Settings { cubin_arch: None, ..cpu }));
+                    changes.push(("--gpu none".into(), with(Machine { gpu: Some("none".into()), ..machine })));
                 }
                 Resource::Ram | Resource::Unified => {
                     changes.push(("--conversations 0".into(), Settings { conversations: Some(0), ..settings.clone() }));
@@ -67,24 +85,36 @@ impl Fitter<'_> {
             let (last, others) = ladder.split_last().filter(|(last, _)| fits(last))?;
             Some(others.iter().find(|rung| fits(rung)).unwrap_or(last).0.clone())
         };
-        shorter.into_iter().chain(ladders.into_par_iter().filter_map(first_rung).collect::<Vec<_>>()).collect()
+        let mut flags: Vec<String> = shorter.into_iter().collect();
+        for flag in ladders.into_par_iter().filter_map(first_rung).collect::<Vec<_>>() {
+            // Two GPUs that are short have the same remedies.
+            flags.extend((!flags.contains(&flag)).then_some(flag));
+        }
+        flags
     }
 
     fn would_fit(&self, changed: &Settings, context: u32) -> Result<bool> {
-        let request = Request { model: self.request.model.clone(), recipe: None, settings: changed.clone() };
-        let reopened = (changed.draft != self.request.settings.draft).then(|| request.open_model()).transpose()?;
+        let request = Request { settings: changed.clone(), ..self.request.clone() };
+        let own = &self.request.settings;
+        let reopened =
+            (changed.draft != own.draft || changed.vision != own.vision).then(|| request.open_model()).transpose()?;
         let fitter = Fitter::new(reopened.as_ref().unwrap_or(self.model), &request)?;
-        fitter.ways().iter().try_fold(false, |fits, way| Ok(fits || way.fits_somehow(context)?))
+        for way in fitter.ways()?.iter().flatten() {
+            if let Some((_, trial)) = way.trial_that_fits(context)? {
+                return Ok(strata_plan::verify_without_cubins(&trial.layout.plan).is_ok());
+            }
+        }
+        Ok(false)
     }
 
-    /// The few smallest cards of the catalogue that may hold `bytes`.
+    /// The few smallest reference cards that may hold `bytes`.
     fn larger_cards(&self, bytes: u64) -> Vec<(String, Settings)> {
         let total = |card: &&Card| card.total_bytes(self.target.host.os);
         let mut cards: Vec<&Card> =
-            CATALOGUE.cards.iter().filter(|card| !card.unified && total(card) > bytes).collect();
+            CATALOGUE.cards.iter().filter(|card| !card.unified && !card.minor && total(card) > bytes).collect();
         cards.sort_by_key(total);
         let change = |card: &&Card| {
-            let name = card.name.to_lowercase().replace(' ', "-");
+            let name = machine::typed(card);
             let machine = Machine { gpu: Some(name.clone()), ..self.request.settings.machine.clone() };
             (format!("--gpu {name}"), Settings { machine, ..self.request.settings.clone() })
         };

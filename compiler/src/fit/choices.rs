@@ -1,4 +1,4 @@
-//! The ways to trade speed or precision for memory, in the order in which they are tried.
+//! The ways to trade speed or precision for memory.
 
 use crate::options::{Kv, Settings};
 use strata_plan::op::{KvFormat, Op};
@@ -6,10 +6,10 @@ use strata_plan::{Plan, ProgramKind};
 
 /// Below this, prompts slow down too much for a chunk to be shrunk unasked.
 const SMALLEST_CHUNK: u32 = 512;
-/// A chunk may shrink by this factor before the KV cache gives up precision.
-const MILD_SHRINKING: u32 = 4;
-/// Twice what the widest window of Qwen3.8-Flash-Next can select.
-const DEFAULT_RESIDENT: u32 = 32_768;
+/// A chunk shrinks by whole tiles of the GEMMs.
+pub const CHUNK_STEP: u32 = 128;
+/// What eight rows of Qwen3.8-Flash-Next select if no two select the same block. More would take the place of experts.
+const DEFAULT_RESIDENT: u32 = 16_384;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Choice {
@@ -36,35 +36,32 @@ pub fn resident_to_try(settings: &Settings) -> u32 {
 
 /// The positions that the plan keeps on the GPU of each paged cache, if it has one.
 pub fn resident(plan: &Plan) -> Option<u32> {
-    let window = plan.programs.iter().find(|program| program.kind == ProgramKind::Window)?;
-    window.operations.iter().find_map(|operation| match &operation.op {
+    let decode = plan.programs.iter().find(|program| program.kind == ProgramKind::Decode)?;
+    decode.operations.iter().find_map(|operation| match &operation.op {
         Op::Attention(op) => Some(op.paging?.pages * op.indexer.as_ref()?.block),
         _ => None,
     })
 }
 
-/// The best first. `roomy` is the best format and chunk, paged if that is possible.
+/// Each KV cache that the options allow, with the largest chunk. Each takes less VRAM than the one before it.
+/// `roomy` has the best format and chunk, and is paged if that is possible.
 pub fn choices(settings: &Settings, roomy: Choice) -> Vec<Choice> {
-    let formats = formats(settings);
-    let (first, last) = (settings.kv_resident, settings.kv_resident.or(roomy.resident));
-    let mut caches: Vec<_> = formats.iter().map(|&kv| (kv, first)).collect();
-    let lean = formats.len() - 1;
-    caches.extend((first != last).then_some((formats[lean], last)));
+    let whole = |&kv: &KvFormat| Choice { kv, resident: settings.kv_resident, ..roomy };
+    let mut choices: Vec<_> = formats(settings).iter().map(whole).collect();
+    let paged = Choice { resident: roomy.resident, ..choices[choices.len() - 1] };
+    choices.extend((settings.kv_resident.is_none() && paged.resident.is_some()).then_some(paged));
+    choices
+}
 
-    let halve = |&chunk: &u32| Some(chunk / 2).filter(|&half| settings.chunk.is_none() && half >= SMALLEST_CHUNK);
-    let (mild, drastic): (Vec<u32>, Vec<u32>) =
-        std::iter::successors(Some(roomy.chunk), halve).partition(|&smaller| smaller >= roomy.chunk / MILD_SHRINKING);
-    let choice = |&(kv, resident): &(KvFormat, Option<u32>), &chunk: &u32| Choice { kv, resident, chunk };
-    let mild = caches.iter().flat_map(|cache| mild.iter().map(move |chunk| choice(cache, chunk)));
-    let drastic = drastic.iter().flat_map(|chunk| caches[lean..].iter().map(move |cache| choice(cache, chunk)));
-    mild.chain(drastic).collect()
+pub fn smallest_chunk(settings: &Settings, largest: u32) -> u32 {
+    if settings.chunk.is_some() { largest } else { largest.min(SMALLEST_CHUNK) }
 }
 
 /// If any choice fits, one of these does. Paging saves the GPU's memory and costs the host's, so there may be two.
-pub fn leanest(choices: &[Choice]) -> Vec<Choice> {
-    let last = choices[choices.len() - 1];
-    let whole = Choice { resident: None, ..last };
-    [last].into_iter().chain((whole != last && choices.contains(&whole)).then_some(whole)).collect()
+pub fn leanest(settings: &Settings, choices: &[Choice]) -> Vec<Choice> {
+    let format = choices[choices.len() - 1].kv;
+    let lean = choices.iter().rev().filter(|choice| choice.kv == format);
+    lean.map(|&choice| Choice { chunk: smallest_chunk(settings, choice.chunk), ..choice }).collect()
 }
 
 #[cfg(test)]
@@ -72,29 +69,28 @@ mod tests {
     use super::*;
     use KvFormat::{F16, Int8, Q4};
 
-    /// Each choice's format, whether it is paged, and its chunk.
-    fn order(settings: Settings, resident: Option<u32>, chunk: u32) -> Vec<(KvFormat, bool, u32)> {
-        let all = choices(&settings, Choice { kv: formats(&settings)[0], resident, chunk });
-        all.iter().map(|choice| (choice.kv, choice.resident.is_some(), choice.chunk)).collect()
+    /// Each choice's format, whether it is paged, and its chunk; then the same of the leanest.
+    fn order(settings: Settings, resident: Option<u32>) -> [Vec<(KvFormat, bool, u32)>; 2] {
+        let all = choices(&settings, Choice { kv: formats(&settings)[0], resident, chunk: 4096 });
+        let lean = leanest(&settings, &all);
+        [all, lean].map(|list| list.iter().map(|choice| (choice.kv, choice.resident.is_some(), choice.chunk)).collect())
     }
 
     #[test]
-    fn the_chunk_shrinks_a_little_then_the_cache_shrinks_then_it_is_paged() {
-        let mild = |kv, paged| [4096, 2048, 1024].map(|chunk| (kv, paged, chunk));
-        let whole = [mild(F16, false), mild(Int8, false)].concat();
-        assert_eq!(order(Settings::default(), None, 4096), [&whole[..], &[(Int8, false, 512)]].concat());
-        assert_eq!(
-            order(Settings::default(), Some(64), 4096),
-            [&whole[..], &mild(Int8, true), &[(Int8, false, 512), (Int8, true, 512)]].concat()
-        );
+    fn the_cache_shrinks_and_then_it_is_paged() {
+        let whole = [(F16, false, 4096), (Int8, false, 4096)];
+        assert_eq!(order(Settings::default(), None), [&whole[..], &[(Int8, false, 512)]]);
+        let [all, lean] = order(Settings::default(), Some(64));
+        assert_eq!(all, [&whole[..], &[(Int8, true, 4096)]].concat());
+        assert_eq!(lean, [(Int8, true, 512), (Int8, false, 512)]);
     }
 
     #[test]
     fn what_is_given_stays() {
         let fixed = Settings { chunk: Some(4096), ..Settings::default() };
         let paged = Settings { kv_resident: Some(64), ..fixed.clone() };
-        assert_eq!(order(paged, Some(64), 4096), [(F16, true, 4096), (Int8, true, 4096)]);
+        assert_eq!(order(paged, Some(64)), [&[(F16, true, 4096), (Int8, true, 4096)][..], &[(Int8, true, 4096)]]);
         let q4 = Settings { kv: Some(Kv::Q4), ..fixed };
-        assert_eq!(order(q4, Some(64), 4096), [(Q4, false, 4096), (Q4, true, 4096)]);
+        assert_eq!(order(q4, Some(64))[0], [(Q4, false, 4096), (Q4, true, 4096)]);
     }
 }

@@ -1,12 +1,12 @@
-//! The largest context that fits, in few trials.
+//! The largest context or chunk that fits, in few trials.
 
 use crate::Result;
 use crate::ledger::Limit;
 
-/// Memory is so nearly linear in the context that this many interpolations almost always end the search.
+/// Memory is so nearly linear in either that this many interpolations almost always end the search.
 const INTERPOLATIONS: usize = 6;
 
-/// The largest context from `least` to `most` that is within all of its `limits`, which do not fall as it grows.
+/// The largest size from `least` to `most` that is within all of its `limits`, which do not fall as it grows.
 pub fn largest_fitting(
     least: u32,
     most: u32,
@@ -32,12 +32,12 @@ pub fn largest_fitting(
         };
         let overrun = at_low.iter().zip(&at_high).filter(|(_, high)| high.shortfall() > 0);
         let step = overrun.map(reach).min().filter(|_| trial < INTERPOLATIONS).unwrap_or(span / 2);
-        let context = low + step.clamp(1, span - 1);
-        let at_context = limits(context)?;
-        if fits(&at_context) {
-            (low, at_low) = (context, at_context);
+        let size = low + step.clamp(1, span - 1);
+        let at_size = limits(size)?;
+        if fits(&at_size) {
+            (low, at_low) = (size, at_size);
         } else {
-            (high, at_high) = (context, at_context);
+            (high, at_high) = (size, at_size);
         }
     }
     Ok(Some(low))

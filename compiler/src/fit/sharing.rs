@@ -1,7 +1,7 @@
 //! How several GPUs share a model: by layers, with one as a peer that holds experts, or not at all.
 
-use super::cost::{ANSWER_TOKENS, Estimate, PROMPT_TOKENS, Survey};
 use super::{Fit, Fitter};
+use crate::estimate::{ANSWER_TOKENS, Estimate, PROMPT_TOKENS};
 use crate::layout::Placement;
 use crate::model::Model;
 use crate::options::{Settings, Slots, Split};
@@ -13,7 +13,7 @@ use strata_command::Table;
 use strata_command::units::grouped;
 use strata_plan::{Device, Target};
 
-/// The estimates are rough, so another GPU is used unasked only if it promises to save this share of the time.
+/// No estimate for several GPUs has been checked against real ones, so another GPU is used unasked only if it promises to save this share of the time.
 const LEAST_GAIN: f64 = 0.1;
 
 /// One way to use the GPUs, and what it would give.
@@ -24,8 +24,18 @@ pub struct Candidate {
     description: String,
     fits: bool,
     ctx: u32,
-    #[serde(flatten)]
+    max_ctx: u32,
+    #[serde(flatten, with = "ByReleasedNames")]
     estimate: Estimate,
+}
+
+#[derive(Serialize)]
+#[serde(remote = "Estimate")]
+struct ByReleasedNames {
+    #[serde(rename = "prompt_tokens_per_second")]
+    prefill: f64,
+    #[serde(rename = "decode_tokens_per_second")]
+    decode: f64,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -75,12 +85,9 @@ pub(super) fn first_placement(model: &Model, target: &Target, settings: &Setting
 }
 
 impl Fitter<'_> {
-    pub fn fit(&self) -> Result<Fit> {
-        if self.target.devices.len() < 2 {
-            return self.fit_as_shared();
-        }
-        let ways = self.ways();
-        let mut tried = ways.par_iter().map(Self::fit_with_best_cuts).collect::<Result<Vec<_>>>()?;
+    pub(super) fn fit_on_several(&self) -> Result<Fit> {
+        let ways = self.ways()?;
+        let mut tried = ways.par_iter().map(|orders| Self::fit_in_best_order(orders)).collect::<Result<Vec<_>>>()?;
         let candidates: Vec<_> = tried.iter().map(|(fitter, fit)| fitter.candidate(fit)).collect();
         let max_context = tried.iter().map(|(_, fit)| fit.max_context).max().unwrap_or(0);
         let (index, reason) = if candidates.iter().any(|candidate| candidate.fits) {
@@ -95,43 +102,45 @@ impl Fitter<'_> {
         Ok(Fit { max_context, sharing: Some(decision), ..fit })
     }
 
-    /// The same request for each way that the options allow, the one with the fewest GPUs first.
-    pub(super) fn ways(&self) -> Vec<Self> {
-        let devices = &self.target.devices;
-        if devices.len() < 2 || !matches!(self.request.settings.split, None | Some(Split::Auto)) {
-            return vec![self.clone()];
+    /// The same request for each way that the options allow, the one with the fewest GPUs first. A way that leaves open
+    /// which GPU has the layers comes once for each, the best first.
+    pub(super) fn ways(&self) -> Result<Vec<Vec<Self>>> {
+        let (devices, settings) = (&self.target.devices, &self.request.settings);
+        if devices.len() < 2 || !matches!(settings.split, None | Some(Split::Auto)) {
+            return Ok(vec![vec![self.clone()]]);
         }
-        let on = |chosen: &[usize], placement| Self {
-            target: machine::with_devices(&self.target, chosen),
-            placement,
-            ..self.clone()
-        };
         let best = best_device(devices, None);
-        let mut ways = vec![on(&[best], Placement::default()), self.clone()];
-        if self.model.has_routed_experts() && self.request.settings.expert_slots != Some(Slots::All) {
-            ways.push(on(&[best, best_device(devices, Some(best))], Placement { peer: true, ..Placement::default() }));
-        }
-        ways
-    }
-
-    /// Fits once to learn what each layer takes, and again if the cost model then prefers other cuts.
-    fn fit_with_best_cuts(&self) -> Result<(Self, Fit)> {
-        let first = self.fit_as_shared()?;
-        let cuts = best_cuts(&self.survey(&first), &self.placement, self.model.layers());
-        if cuts == self.placement.cuts {
-            return Ok((self.clone(), first));
-        }
-        let moved = Self { placement: Placement { cuts, ..self.placement.clone() }, ..self.clone() };
-        let second = moved.fit_as_shared()?;
-        let rank = |fitter: &Self, fit: &Fit| {
-            let seconds = fitter.survey(fit).estimate().request_seconds();
-            (!fit.fits, Reverse(fit.trial.layout.plan.model.context), fit.trial.ledger.shortfall(), seconds)
+        let firsts = [best].into_iter().chain((0..devices.len()).filter(|&other| devices[other] != devices[best]));
+        let way = |peer: bool| {
+            let on = |first| {
+                let chosen: Vec<_> =
+                    [first].into_iter().chain(peer.then(|| best_device(devices, Some(first)))).collect();
+                let target = machine::with_devices(&self.target, &settings.machine, &chosen)?;
+                Ok(Self { target, placement: Placement { peer, ..Placement::default() }, ..self.clone() })
+            };
+            firsts.clone().map(on).collect::<Result<Vec<_>>>()
         };
-        Ok(if rank(&moved, &second) < rank(self, &first) { (moved, second) } else { (self.clone(), first) })
+        let mut ways = vec![way(false)?, vec![self.clone()]];
+        if self.model.has_routed_experts() && settings.expert_slots != Some(Slots::All) {
+            ways.push(way(true)?);
+        }
+        Ok(ways)
     }
 
-    fn survey<'f>(&self, fit: &'f Fit) -> Survey<'f> {
-        Survey::new(&fit.trial.layout.plan, self.placement.shares(self.model.layers()))
+    /// A slower GPU gets the layers only if it gives more context.
+    fn fit_in_best_order(orders: &[Self]) -> Result<(Self, Fit)> {
+        let reach =
+            |fit: &Fit| (fit.fits, if fit.fits { fit.trial.layout.plan.model.context } else { fit.max_context });
+        let mut best = orders[0].fit_with_best_cuts()?;
+        for order in &orders[1..] {
+            if best.1.max_context < order.longest_context() {
+                let other = order.fit_with_best_cuts()?;
+                let max_context = best.1.max_context.max(other.1.max_context);
+                best = if reach(&other.1) > reach(&best.1) { other } else { best };
+                best.1.max_context = max_context;
+            }
+        }
+        Ok(best)
     }
 
     fn candidate(&self, fit: &Fit) -> Candidate {
@@ -149,7 +158,7 @@ impl Fitter<'_> {
             }
         };
         let (fits, ctx) = (fit.fits, fit.trial.layout.plan.model.context);
-        Candidate { split, description, fits, ctx, estimate: self.survey(fit).estimate() }
+        Candidate { split, description, fits, ctx, max_ctx: fit.max_context, estimate: fit.estimate }
     }
 }
 
@@ -158,29 +167,6 @@ fn best_device(devices: &[Device], except: Option<usize>) -> usize {
     let worth = |index: usize| devices[index].budget_bytes as f64 * f64::from(devices[index].gigabytes_per_second);
     let others = (0..devices.len()).filter(|&index| Some(index) != except);
     others.reduce(|best, index| if worth(index) > 1.1 * worth(best) { index } else { best }).unwrap_or(0)
-}
-
-/// Moves one cut at a time to its best place between its neighbours, until none moves.
-fn best_cuts(survey: &Survey, start: &Placement, layers: u32) -> Vec<u32> {
-    let mut placement = start.clone();
-    let mut least = survey.predict(&placement.shares(layers));
-    loop {
-        let before = placement.cuts.clone();
-        for index in 0..before.len() {
-            let shares = placement.shares(layers);
-            for cut in shares[index].start + 1..shares[index + 1].end {
-                let mut moved = placement.clone();
-                moved.cuts[index] = cut;
-                let cost = survey.predict(&moved.shares(layers));
-                if cost < least {
-                    (placement, least) = (moved, cost);
-                }
-            }
-        }
-        if placement.cuts == before {
-            return before;
-        }
-    }
 }
 
 /// The index of the best candidate, of which some fit, and why it is.
@@ -192,9 +178,11 @@ fn choose(candidates: &[Candidate]) -> (usize, String) {
     let (simplest, fastest) = (rivals[0], rivals.iter().copied().min_by(|&a, &b| seconds(a).total_cmp(&seconds(b))));
     let fastest = fastest.unwrap_or(simplest);
     let gain = 1.0 - seconds(fastest) / seconds(simplest);
+    let could_fit = candidates.iter().filter(|each| Some(each.max_ctx) >= longest).count();
     match candidates[simplest].split {
         _ if candidates.len() == 1 => (0, "--split asks for it".into()),
-        _ if rivals.len() == 1 => (simplest, "no other way fits this context".into()),
+        _ if could_fit == 1 => (simplest, "no other way fits this context".into()),
+        _ if rivals.len() == 1 => (simplest, "without --ctx, it gives the longest context".into()),
         "alone" if gain < LEAST_GAIN => {
             (simplest, format!("more GPUs would not save {:.0}% of the time", 100.0 * LEAST_GAIN))
         }
@@ -210,12 +198,12 @@ impl Decision {
             chosen.map(|each| format!("The plan has {}: {}.", each.description, self.reason)).collect();
         if self.candidates.len() > 1 {
             let (prompt, answer) = (grouped(PROMPT_TOKENS), grouped(ANSWER_TOKENS));
-            let mut table = Table::new("lrrrr", ["split", "context", "prompt tokens/s", "decode tokens/s", "seconds"]);
+            let mut table = Table::new("lrrrr", ["split", "context", "prefill tokens/s", "decode tokens/s", "seconds"]);
             for Candidate { split, fits, ctx, estimate, .. } in &self.candidates {
                 let figures = [
                     grouped(*ctx),
-                    format!("{:.0}", estimate.prompt_tokens_per_second),
-                    format!("{:.0}", estimate.decode_tokens_per_second),
+                    format!("{:.0}", estimate.prefill),
+                    format!("{:.0}", estimate.decode),
                     format!("{:.1}", estimate.request_seconds()),
                 ];
                 let unfit = ["does not fit", "-", "-", "-"].map(String::from);
@@ -241,7 +229,8 @@ mod tests {
             description: String::new(),
             fits: ctx > 0,
             ctx,
-            estimate: Estimate { prompt_tokens_per_second: 30.0 * speed, decode_tokens_per_second: speed },
+            max_ctx: ctx,
+            estimate: Estimate { prefill: 30.0 * speed, decode: speed },
         };
         choose(&["alone", "layers", "peer"].into_iter().zip(ways).map(candidate).collect::<Vec<_>>()).0
     }

@@ -16,6 +16,9 @@ const MAX_NESTING: u32 = 4;
 const MAX_DIMENSIONS: u32 = 4;
 const MAX_ALIGNMENT: u64 = 1 << 20;
 
+/// From here on, type numbers belong to forks.
+const FIRST_FORK_TYPE: u32 = 97;
+
 const READ_AHEAD_BYTES: u64 = 1 << 20;
 
 #[rustfmt::skip]
@@ -189,7 +192,10 @@ impl<R: Read> Reader<R> {
         let dimensions = (0..rank).map(|_| self.u64()).collect::<Parsed<Vec<_>>>()?;
         let id = self.u32()?;
         let Some(&(_, format)) = TYPE_IDS.iter().find(|(known, _)| *known == id) else {
-            return Err(format!("tensor {name} has the unknown type {id}; get another quantisation of the model"));
+            let fork = if id >= FIRST_FORK_TYPE { ", one of ik_llama.cpp's or another fork's own" } else { "" };
+            return Err(format!(
+                "tensor {name} has the unknown type {id}{fork}; get another quantisation of the model"
+            ));
         };
         let (values, block_bytes) = format.block();
         if dimensions[0] % u64::from(values) != 0 {

@@ -4,11 +4,13 @@ mod header;
 mod headers_file;
 mod metadata;
 mod shards;
+mod spellings;
 
 pub use headers_file::save_headers;
+pub(crate) use headers_file::{is_readable, save_headers_of};
 pub(crate) use metadata::Item;
 pub(crate) use shards::Shard;
-pub use shards::first_shard;
+pub use shards::{first_file, first_shard, stem};
 
 use crate::{Error, Result};
 use header::Header;
@@ -17,7 +19,7 @@ use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use strata_plan::WeightType;
+use strata_plan::{Hash, WeightType};
 
 /// Far above any model; it keeps sums of sizes from overflowing.
 const MAX_MODEL_BYTES: u64 = 4 << 40;
@@ -29,6 +31,10 @@ pub(crate) struct Gguf {
     pub architecture: String,
     /// False for a headers file.
     pub has_weights: bool,
+    /// Of the packs that are made from it, if this is a headers file that has them.
+    pub fingerprints: Vec<Hash>,
+    pub shard_paths: Vec<PathBuf>,
+    /// By llama.cpp's names for them.
     pub tensors: BTreeMap<String, Arc<Tensor>>,
     metadata: Metadata,
 }
@@ -59,19 +65,26 @@ pub fn is_draft(path: &Path) -> bool {
     Gguf::open(path).is_ok_and(|file| file.is_draft())
 }
 
-/// The shards in order, and whether their data is there too.
-fn read_headers(path: &Path) -> Result<(Vec<(Shard, Header)>, bool)> {
-    let (shards, has_weights) = match headers_file::read(path)? {
-        Some(shards) => (shards, false),
-        None => (shards::read_all(path)?, true),
+struct Headers {
+    /// In order.
+    shards: Vec<(Shard, Header)>,
+    has_weights: bool,
+    fingerprints: Vec<Hash>,
+}
+
+fn read_headers(path: &Path) -> Result<Headers> {
+    let headers = match headers_file::read(path)? {
+        Some(headers) => headers,
+        None => Headers { shards: shards::read_all(path)?, has_weights: true, fingerprints: Vec::new() },
     };
-    shards::check_belonging(&shards)?;
-    Ok((shards, has_weights))
+    shards::check_belonging(&headers.shards)?;
+    Ok(headers)
 }
 
 impl Gguf {
     pub fn open(given: &Path) -> Result<Self> {
-        let (shards, has_weights) = read_headers(given)?;
+        let Headers { shards, has_weights, fingerprints } = read_headers(given)?;
+        let shard_paths = shards.iter().map(|(shard, _)| shard.path.clone()).collect();
         let path = if has_weights { shards[0].0.path.clone() } else { given.to_owned() };
         let stem = shards::stem(&shards[0].0.path);
         let total = shards.iter().fold(0u64, |total, (shard, _)| total.saturating_add(shard.bytes));
@@ -93,14 +106,19 @@ impl Gguf {
             }
         }
         let metadata = keys.expect("there is at least one shard");
-        let mut file = Self { path, stem, architecture: String::new(), has_weights, tensors, metadata };
+        let mut file =
+            Self { path, stem, architecture: String::new(), has_weights, fingerprints, shard_paths, tensors, metadata };
         file.architecture = file.required("general.architecture")?;
+        spellings::normalise(&mut file);
         Ok(file)
     }
 
     pub fn has_layer(&self, layer: u32) -> bool {
-        let prefix = format!("blk.{layer}.");
-        self.tensors.range(prefix.clone()..).next().is_some_and(|(name, _)| name.starts_with(&prefix))
+        self.has_prefix(&format!("blk.{layer}."))
+    }
+
+    pub fn has_prefix(&self, prefix: &str) -> bool {
+        self.tensors.range(prefix.to_owned()..).next().is_some_and(|(name, _)| name.starts_with(prefix))
     }
 
     pub fn has_draft_block(&self) -> bool {

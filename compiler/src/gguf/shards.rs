@@ -51,8 +51,18 @@ pub fn first_shard(path: &Path) -> PathBuf {
     ShardName::parse(path).map_or_else(|| path.to_owned(), |name| name.sibling(1))
 }
 
+/// The same for a file on this disk, whose keys are believed over its name.
+pub fn first_file(path: &Path) -> PathBuf {
+    let is_whole = || read(path).is_ok_and(|(_, header)| shard_count(path, &header).is_ok_and(|count| count < 2));
+    if ShardName::parse(path).is_none() || is_whole() { path.to_owned() } else { first_shard(path) }
+}
+
+fn shard_count(path: &Path, header: &Header) -> Result<u32> {
+    Ok(header.metadata.get("split.count").map_err(|cause| Error::file(path, cause))?.unwrap_or(1))
+}
+
 /// The file's name without its shard number and extension.
-pub(super) fn stem(path: &Path) -> String {
+pub fn stem(path: &Path) -> String {
     ShardName::parse(path)
         .map_or_else(|| path.file_stem().unwrap_or_default().to_string_lossy().into_owned(), |name| name.stem.into())
 }
@@ -67,14 +77,13 @@ pub(super) fn open(path: &Path) -> Result<File> {
 
 pub(super) fn read_all(path: &Path) -> Result<Vec<(Shard, Header)>> {
     let given = read(path)?;
+    let count = shard_count(path, &given.1)?;
+    if count < 2 {
+        return Ok(vec![given]);
+    }
     let Some(name) = ShardName::parse(path) else {
-        return match given.1.metadata.get::<u32>("split.count").map_err(|cause| Error::file(path, cause))? {
-            Some(count @ 2..) => Err(Error::file(
-                path,
-                format!("one of {count} shards; to find the others it must be named NAME-0000N-of-{count:05}.gguf"),
-            )),
-            _ => Ok(vec![given]),
-        };
+        let cause = format!("one of {count} shards; to find the others it must be named NAME-0000N-of-{count:05}.gguf");
+        return Err(Error::file(path, cause));
     };
     let others = (1..=name.count).filter(|&number| number != name.number).map(|number| {
         let path = name.sibling(number);

@@ -1,23 +1,24 @@
 //! Finds tensors under either spelling, checks their shapes, and makes weight buffers of them.
 
-use super::{Builder, Rows, Source, Storage};
+use super::{Builder, Pack, Rows, Source, Storage};
 use crate::Result;
 use crate::gguf::{Gguf, Tensor};
 use std::sync::Arc;
-use strata_kernels::weights::layout::GROUP_VALUES;
-use strata_plan::op::{Dense, Matrix, Routed, Shape};
+use strata_plan::op::{Dense, Matrix, Routed, Shape, WeightLayout};
 use strata_plan::{BufferId, WeightType};
+use strata_quant::layout::GROUP_VALUES;
 
 const MAX_VOCABULARY: u64 = 1 << 22;
 const MAX_COLUMNS: u32 = 1 << 18;
 /// A draft block's experts are requantised only if they are larger than this, so small ones stay exact.
 const REQUANTISE_ABOVE_BYTES: u64 = 256 << 20;
 
-/// Two matrices that a file may store apart, or as one whose name is `whole`.
+/// Matrices that a file may store apart, or as one whose name is `whole`.
+#[derive(Clone, Copy)]
 pub(crate) struct Merged<'a> {
     pub whole: &'a str,
     /// The name and the rows of each, in the order in which `whole` holds them.
-    pub parts: [(&'a str, u32); 2],
+    pub parts: &'a [(&'a str, u32)],
 }
 
 pub(super) fn vocabulary(file: &Gguf) -> Result<u32> {
@@ -29,13 +30,15 @@ pub(super) fn vocabulary(file: &Gguf) -> Result<u32> {
     }
 }
 
-fn without_trailing_ones(dimensions: &[u64]) -> &[u64] {
-    &dimensions[..dimensions.iter().rposition(|&n| n != 1).map_or(1, |last| last + 1)]
+/// Converters differ in the axes of length 1 that they keep.
+fn squeezed(dimensions: &[u64]) -> Vec<u64> {
+    let others = dimensions[1..].iter().filter(|&&length| length != 1);
+    dimensions[..1].iter().chain(others).copied().collect()
 }
 
-fn expect_shape(tensor: &Tensor, expected: &[u64]) -> Result<()> {
-    let expected = without_trailing_ones(expected);
-    if without_trailing_ones(&tensor.dimensions) != expected {
+pub(super) fn expect_shape(tensor: &Tensor, expected: &[u64]) -> Result<()> {
+    let expected = squeezed(expected);
+    if squeezed(&tensor.dimensions) != expected {
         return Err(tensor.error(format!("is {:?}, but the model's keys make it {expected:?}", tensor.dimensions)));
     }
     Ok(())
@@ -44,7 +47,7 @@ fn expect_shape(tensor: &Tensor, expected: &[u64]) -> Result<()> {
 impl Builder<'_> {
     /// `name` is a tensor's whole name, as in `ssm_dt.bias`; so it is for `vector`, `table` and `ignore`.
     pub fn has(&self, name: &str) -> bool {
-        self.files[self.scope.pack].tensors.contains_key(&self.full_name(name))
+        self.file(self.scope.pack).tensors.contains_key(&self.full_name(name))
     }
 
     /// Lets the file hold a tensor that is not needed.
@@ -67,7 +70,7 @@ impl Builder<'_> {
         self.has(name).then(|| self.vector(name, &[length])).transpose()
     }
 
-    pub fn gain(&mut self, name: &str, length: u32) -> Result<BufferId> {
+    pub fn norm_weight(&mut self, name: &str, length: u32) -> Result<BufferId> {
         self.vector(&[name, ".weight"].concat(), &[length])
     }
 
@@ -76,9 +79,30 @@ impl Builder<'_> {
         Ok(self.single(name, rows))
     }
 
+    /// The one of `merged`'s parts that is called `name`.
+    pub fn part(&mut self, name: &str, columns: u32, merged: Merged) -> Result<Matrix> {
+        let rows = self.rows_of_part(name, columns, merged, 1)?;
+        Ok(self.single(name, rows))
+    }
+
+    /// The first two parts.
     pub fn pair(&mut self, columns: u32, merged: Merged) -> Result<[Matrix; 2]> {
-        let [first, second] = self.split(columns, &merged, 1)?;
-        Ok([self.single(merged.parts[0].0, first), self.single(merged.parts[1].0, second)])
+        Ok([self.part(merged.parts[0].0, columns, merged)?, self.part(merged.parts[1].0, columns, merged)?])
+    }
+
+    /// A matrix over two inputs of `columns` each, which a file may store as a half for each input.
+    pub fn side_by_side(&mut self, whole: &str, [left, right]: [&str; 2], columns: u32, rows: u32) -> Result<Matrix> {
+        if !self.has(&[left, ".weight"].concat()) {
+            return self.matrix(whole, 2 * columns, rows);
+        }
+        let (left, right) = (self.rows(left, columns, rows, 1)?, self.rows(right, columns, rows, 1)?);
+        if let Some(factors) = left.factors.as_ref().or(right.factors.as_ref()) {
+            return Err(factors.error(format!("scales half of {whole}, which is not supported")));
+        }
+        // f32 holds the values of any two types.
+        let format = if left.shape.format == right.shape.format { left.shape.format } else { WeightType::F32 };
+        let shape = Shape { format, columns: 2 * columns, ..left.shape };
+        Ok(self.single(whole, Rows { shape, right_half: Some(right.tensor), ..left }))
     }
 
     pub fn embeddings(&mut self, width: u32) -> Result<Matrix> {
@@ -98,10 +122,11 @@ impl Builder<'_> {
     /// The router and the `count` experts of this layer.
     pub fn routed(&mut self, width: u32, hidden: u32, count: u32, used: u32) -> Result<Routed> {
         let router = self.matrix("ffn_gate_inp", width, count)?;
-        let merged = Merged { whole: "ffn_gate_up_exps", parts: [("ffn_gate_exps", hidden), ("ffn_up_exps", hidden)] };
-        let [gate, up] = self.split(width, &merged, count)?;
+        let (gate, up) = ("ffn_gate_exps", "ffn_up_exps");
+        let merged = Merged { whole: "ffn_gate_up_exps", parts: &[(gate, hidden), (up, hidden)] };
+        let (gate, up) = (self.rows_of_part(gate, width, merged, count)?, self.rows_of_part(up, width, merged, count)?);
         let mut parts = [gate, up, self.rows("ffn_down_exps", hidden, width, count)?];
-        if self.scope.pack > 0 {
+        if self.scope.pack == Pack::Draft {
             requantise_if_large(&mut parts, count);
         }
         let [gate, up, down] = parts.each_ref().map(|part| part.shape);
@@ -118,40 +143,15 @@ impl Builder<'_> {
         Ok((self.share(name, |_| Storage::InPlace(tensor)), format, rows))
     }
 
-    /// A tensor that is left over would change the results: a bias, or a layer of some other kind.
-    pub(super) fn refuse_unknown_tensors(&self, draft_file: Option<&Gguf>) -> Result<()> {
-        let [file, _] = self.files;
-        let layers = self.graph.programs.iter().flat_map(|program| &program.operations);
-        let last_layer = layers.filter_map(|operation| operation.layer).max();
-        let has_draft_block = file.has_draft_block();
-        let spare = |name: &str| {
-            let layer = name.strip_prefix("blk.").and_then(|rest| rest.split_once('.')?.0.parse::<u32>().ok());
-            // Draft blocks that are not in use, or whose place a draft file takes.
-            let replaced = draft_file.is_some() && layer == last_layer;
-            let unused = has_draft_block && layer > last_layer;
-            replaced || unused || self.known.iter().any(|known| known.contains(name))
-        };
-        let copied = |name: &str| name.starts_with("token_embd.") || name.starts_with("output.");
-        let in_model = file.tensors.values().find(|tensor| !spare(&tensor.name));
-        let mut in_draft = draft_file.into_iter().flat_map(|draft| draft.tensors.values());
-        match in_model.or_else(|| in_draft.find(|t| !copied(&t.name) && !self.known[1].contains(&t.name))) {
-            Some(tensor) => Err(tensor.error(format!(
-                "is no part of the {} architecture that the file's keys describe, so the results would be wrong",
-                file.architecture
-            ))),
-            None => Ok(()),
-        }
-    }
-
     fn find(&mut self, name: &str) -> Option<Arc<Tensor>> {
         let name = self.full_name(name);
-        let tensor = self.files[self.scope.pack].tensors.get(&name)?.clone();
-        self.known[self.scope.pack].insert(name);
+        let tensor = self.file(self.scope.pack).tensors.get(&name)?.clone();
+        self.known.insert((self.scope.pack, name));
         Some(tensor)
     }
 
-    fn tensor(&mut self, name: &str) -> Result<Arc<Tensor>> {
-        let file = self.files[self.scope.pack];
+    pub(super) fn tensor(&mut self, name: &str) -> Result<Arc<Tensor>> {
+        let file = self.file(self.scope.pack);
         self.find(name).ok_or_else(|| file.error(format!("tensor {} is missing", self.full_name(name))))
     }
 
@@ -176,19 +176,20 @@ impl Builder<'_> {
             self.ignore(&[name, ".input_scale"].concat());
             expect_shape(factors, &[1]).or_else(|_| expect_shape(factors, &[count.into()]))?;
         }
-        let shape = Shape { format: tensor.format, rows, columns, scaled: factors.is_some() };
-        Ok(Rows { tensor, first: 0, stride: rows, shape, factors })
+        let shape =
+            Shape { format: tensor.format, rows, columns, scaled: factors.is_some(), layout: WeightLayout::Tiled };
+        Ok(Rows { tensor, right_half: None, first: 0, stride: rows, shape, factors })
     }
 
-    fn split(&mut self, columns: u32, merged: &Merged, count: u32) -> Result<[Rows; 2]> {
-        let [(first_name, first_rows), (second_name, second_rows)] = merged.parts;
+    fn rows_of_part(&mut self, name: &str, columns: u32, merged: Merged, count: u32) -> Result<Rows> {
+        let index = merged.parts.iter().position(|(part, _)| *part == name).expect("it is one of the parts");
+        let rows = merged.parts[index].1;
         if !self.has(&[merged.whole, ".weight"].concat()) {
-            let first = self.rows(first_name, columns, first_rows, count)?;
-            return Ok([first, self.rows(second_name, columns, second_rows, count)?]);
+            return self.rows(name, columns, rows, count);
         }
-        let whole = self.rows(merged.whole, columns, first_rows + second_rows, count)?;
-        let part = |first, rows| Rows { first, shape: Shape { rows, ..whole.shape }, ..whole.clone() };
-        Ok([part(0, first_rows), part(first_rows, second_rows)])
+        let total = |parts: &[(&str, u32)]| parts.iter().map(|(_, rows)| rows).sum();
+        let whole = self.rows(merged.whole, columns, total(merged.parts), count)?;
+        Ok(Rows { first: total(&merged.parts[..index]), shape: Shape { rows, ..whole.shape }, ..whole })
     }
 }
 

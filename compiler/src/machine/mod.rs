@@ -8,20 +8,23 @@ mod names;
 mod probe;
 
 pub use catalogue::{CATALOGUE, Card};
+pub use names::{other_sizes, typed};
 pub use probe::local_cards;
 
 use crate::options::{self, Machine, Settings, spelling};
 use crate::{Error, Result};
-use names::{Gpu, Memory};
+use names::{Budget, Gpu};
 use strata_command::units::{GIB, MIB, size};
 use strata_plan::{Cpu, Device, Host, Os, Precision, Target};
 
-/// The runtime's code, threads and request buffers.
-const PROCESS_BYTES: u64 = 96 * MIB;
+/// The runtime's code, threads and connections, and the requests that it serves.
+const PROCESS_BYTES: u64 = 96 * MIB + strata_command::requests::REQUEST_BYTES;
 /// The tokenizer's tables and the sampler's rows, for each token of the vocabulary.
 const BYTES_PER_TOKEN: u64 = 512;
 /// The driver's own host memory, and the staging through which weights are loaded.
 const HOST_BYTES_PER_GPU: u64 = 512 * MIB;
+/// Under WDDM, more than this mapped into two contexts has left the driver refusing allocations.
+const PINNED_BYTES_WITH_SEVERAL_GPUS: u64 = 8 * GIB;
 
 /// The target for a model with this vocabulary. Its devices' overheads are left to the fit, which knows the kernels.
 pub fn target(settings: &Settings, vocabulary: u32, build_command: &str) -> Result<Target> {
@@ -56,25 +59,37 @@ pub fn describe(target: &Target) -> String {
     )
 }
 
-/// The same target with only some of its devices, in this order.
-pub fn with_devices(target: &Target, chosen: &[usize]) -> Target {
+/// The target of these options with only some of its devices, in this order.
+pub fn with_devices(target: &Target, machine: &Machine, chosen: &[usize]) -> Result<Target> {
     let mut part =
         Target { devices: chosen.iter().map(|&index| target.devices[index].clone()).collect(), ..target.clone() };
     part.host.overhead_bytes -= HOST_BYTES_PER_GPU * (target.devices.len() - chosen.len()) as u64;
-    part
+    let ram = machine.ram.map_or_else(local_ram, Ok)?;
+    part.host.pinned_budget_bytes = pinnable(machine, ram, part.host.os, chosen.len()).min(part.host.budget_bytes);
+    Ok(part)
+}
+
+/// Windows stops pinning a little short of half of RAM; Linux stalls when most of it is pinned.
+fn pinnable(machine: &Machine, ram: u64, os: Os, gpus: usize) -> u64 {
+    machine.pin.unwrap_or(match os {
+        Os::Windows if gpus > 1 => (ram / 5 * 2).min(PINNED_BYTES_WITH_SEVERAL_GPUS),
+        Os::Windows => ram / 5 * 2,
+        Os::Linux => ram / 4 * 3,
+    })
 }
 
 /// The devices and the host that the options describe, with this machine's wherever they say nothing.
 /// Of this machine's GPUs it takes the largest, or `several`: all that are supported.
 pub fn resolve(machine: &Machine, cubin_arch: Option<u32>, several: bool) -> Result<(Vec<Device>, Host)> {
-    let gpus = gpus(machine.gpu.as_deref().unwrap_or("auto"), several)?;
+    let named = machine.gpu.as_deref().unwrap_or("auto");
+    let gpus = gpus(named, several)?;
     if gpus.is_empty() && cubin_arch.is_some() {
         return Err(Error::Usage("--cubin-arch needs a GPU to plan for; name one with --gpu".into()));
     }
     let pool = gpus.iter().find(|gpu| gpu.card.unified);
     // Variants that are only being tried on another GPU run on that GPU's host.
     let implied = pool.filter(|gpu| cubin_arch.is_none_or(|arch| arch == gpu.card.arch));
-    let os = machine.os.map_or(if implied.is_some() { Os::Linux } else { strata_system::OS }, Into::into);
+    let os = machine.os.map_or(if implied.is_some() { Os::Linux } else { strata_system::driver_os() }, Into::into);
     let cpu = machine.cpu.map_or(if implied.is_some() { Cpu::Aarch64 } else { strata_system::cpu_level() }, Into::into);
     if let Some(gpu) = implied
         && ((os, cpu) != (Os::Linux, Cpu::Aarch64) || gpus.len() > 1)
@@ -101,19 +116,19 @@ pub fn resolve(machine: &Machine, cubin_arch: Option<u32>, several: bool) -> Res
         let (pin, ram) = (size(pin), size(ram));
         return Err(Error::Usage(format!("--pin {pin} is more than the {ram} of RAM; lower it, or raise --ram")));
     }
-    // Windows stops pinning a little short of half of RAM; Linux stalls when most of it is pinned.
-    let pin = machine.pin.unwrap_or(if os == Os::Windows { ram / 5 * 2 } else { ram / 4 * 3 });
+    let pin = pinnable(machine, ram, os, gpus.len());
     let host = Host { os, cpu, budget_bytes, pinned_budget_bytes: pin.min(budget_bytes), overhead_bytes: 0 };
-    let devices = gpus.iter().enumerate().map(|(index, gpu)| device(gpu, index == 0, &host, cubin_arch));
+    // The driver knows which cards drive a display. Of cards that are only named, the first is taken to.
+    let display = |index, gpu: &Gpu| gpu.card.display && (index == 0 || is_auto(named));
+    let devices = gpus.iter().enumerate().map(|(index, gpu)| device(gpu, display(index, gpu), &host, cubin_arch));
     Ok((devices.collect::<Result<_>>()?, host))
 }
 
-fn device(Gpu { card, memory }: &Gpu, first: bool, host: &Host, cubin_arch: Option<u32>) -> Result<Device> {
-    let architecture = CATALOGUE.architecture(card.arch).ok_or_else(|| {
-        let (name, arch, known) = (&card.name, card.arch, CATALOGUE.architecture_names());
-        Error::Unfit(format!("the {name} is sm_{arch}, and there are kernels only for {known}; use --gpu none"))
-    })?;
-    let whole = card.total_bytes(host.os).saturating_sub(CATALOGUE.reserve_bytes(host.os, first && card.display));
+fn device(Gpu { card, memory }: &Gpu, display: bool, host: &Host, cubin_arch: Option<u32>) -> Result<Device> {
+    let architecture = CATALOGUE
+        .architecture(card.arch)
+        .ok_or_else(|| Error::Unfit(CATALOGUE.refusal(&format!("the {}", card.name), card.arch)))?;
+    let whole = card.total_bytes(host.os).saturating_sub(CATALOGUE.reserve_bytes(host.os, display));
     Ok(Device {
         name: card.name.clone(),
         arch: card.arch,
@@ -127,11 +142,11 @@ fn device(Gpu { card, memory }: &Gpu, first: bool, host: &Host, cubin_arch: Opti
     })
 }
 
-fn capped(memory: Memory, whole: u64) -> u64 {
+fn capped(memory: Budget, whole: u64) -> u64 {
     match memory {
-        Memory::Whole => whole,
-        Memory::AtMost(cap) => cap.min(whole),
-        Memory::Exactly(bytes) => bytes,
+        Budget::Whole => whole,
+        Budget::AtMost(cap) => cap.min(whole),
+        Budget::Exactly(bytes) => bytes,
     }
 }
 
@@ -148,7 +163,7 @@ fn gpus(text: &str, several: bool) -> Result<Vec<Gpu>> {
     if !is_auto(text) {
         return text.split(',').map(|gpu| names::parse_gpu(gpu).map_err(usage)).collect();
     }
-    let memory = names::split_memory(text).map_err(usage)?.1.map_or(Memory::Whole, Memory::AtMost);
+    let memory = names::split_memory(text).map_err(usage)?.1.map_or(Budget::Whole, Budget::AtMost);
     let cards = local_cards()
         .map_err(|cause| Error::Unfit(format!("{cause}; see what nvidia-smi says, name a GPU, or use --gpu none")))?;
     let supported: Vec<_> = cards.iter().filter(|card| CATALOGUE.architecture(card.arch).is_some()).collect();
@@ -187,6 +202,27 @@ mod tests {
     }
 
     #[test]
+    fn an_unlisted_card_keeps_the_reserve_of_a_listed_one() {
+        for os in [options::Os::Linux, options::Os::Windows] {
+            assert_eq!(budgets_mib("sm_86-20GB", os), budgets_mib("RTX A4500", os));
+        }
+        assert_eq!(budgets_mib("sm_75-22GB", options::Os::Windows), [22_347 - 1536]);
+    }
+
+    #[test]
+    fn windows_pins_less_for_two_gpus_than_for_one_of_them() {
+        let pinned = |os, pin, chosen: &[usize]| {
+            let settings = Settings { machine: Machine { pin, ..machine("3090,3090", os) }, ..Settings::default() };
+            let pair = target(&settings, 1000, "").unwrap();
+            assert_eq!(with_devices(&pair, &settings.machine, &[0, 1]).unwrap(), pair);
+            with_devices(&pair, &settings.machine, chosen).unwrap().host.pinned_budget_bytes / GIB
+        };
+        assert_eq!([&[0, 1][..], &[1]].map(|chosen| pinned(options::Os::Windows, None, chosen)), [8, 25]);
+        assert_eq!(pinned(options::Os::Windows, Some(20 * GIB), &[0, 1]), 20);
+        assert_eq!(pinned(options::Os::Linux, None, &[0, 1]), 48);
+    }
+
+    #[test]
     fn windows_leaves_less_ram_and_pins_under_half() {
         let host = |os| resolve(&machine("none", os), None, false).unwrap().1;
         let (linux, windows) = (host(options::Os::Linux), host(options::Os::Windows));
@@ -208,6 +244,6 @@ mod tests {
     #[test]
     fn an_empty_context_on_an_h100_takes_what_was_measured() {
         let (devices, _) = resolve(&machine("h100", options::Os::Linux), None, false).unwrap();
-        assert_eq!(CATALOGUE.driver_bytes(&devices[0], CATALOGUE.driver.stack_bytes, 0, 0), (526 + 64) * MIB);
+        assert_eq!(CATALOGUE.context_bytes(&devices[0], CATALOGUE.driver.stack_bytes), (526 + 64) * MIB);
     }
 }

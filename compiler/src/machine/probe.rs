@@ -73,6 +73,7 @@ fn ask_driver() -> Result<Vec<Card>, String> {
             display: attribute(Attribute::Watchdog)? != 0,
             unified: attribute(Attribute::Integrated)? != 0,
             estimated: false,
+            minor: false,
         })
     };
     (0..count).map(card).collect()

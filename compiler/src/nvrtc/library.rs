@@ -5,7 +5,7 @@ use libloading::Library;
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::fmt;
 use std::path::Path;
-use strata_kernels::cuda::{HEADERS, KernelSource};
+use strata_cuda::{HEADERS, KernelSource};
 use strata_plan::Resources;
 
 pub const UNLOADABLE: &str = "cannot be loaded";

@@ -30,9 +30,16 @@ pub fn candidates(chosen: Option<&Path>) -> Box<dyn Iterator<Item = PathBuf>> {
     }
     let named = ["CUDA_HOME", "CUDA_PATH", "VIRTUAL_ENV", "CONDA_PREFIX"].into_iter().filter_map(env::var_os);
     let toolkits = children(Path::new("/usr/local"), "cuda").into_iter().chain(["/opt/cuda".into()]);
-    let folders = super::install_folder().into_iter().chain(named.map(PathBuf::from)).chain(toolkits);
+    let beside = env::current_exe().ok().and_then(|program| site_packages(&program));
+    let folders = beside.into_iter().chain(super::install_folder()).chain(named.map(PathBuf::from)).chain(toolkits);
     let from_python = PYTHONS.into_iter().flat_map(python_folders).flat_map(libraries_under);
     Box::new(folders.flat_map(libraries_under).chain(LIBRARIES.map(PathBuf::from)).chain(from_python))
+}
+
+/// Where the wheel that holds `program`, if one does, has had its dependencies installed.
+fn site_packages(program: &Path) -> Option<PathBuf> {
+    let is_for_packages = |folder: &&Path| folder.ends_with("site-packages") || folder.ends_with("dist-packages");
+    program.ancestors().find(is_for_packages).map(Path::to_owned)
 }
 
 /// `top` is a toolkit, a Python environment, its `site-packages`, or the library's own folder.
@@ -66,6 +73,13 @@ pub fn children(folder: &Path, prefix: &str) -> Vec<PathBuf> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn only_a_program_from_a_wheel_looks_above_its_own_folder() {
+        let packages = Path::new("/tools/stratac/lib/python3.12/site-packages");
+        assert_eq!(site_packages(&packages.join("stratac/bin/stratac")).as_deref(), Some(packages));
+        assert_eq!(site_packages(Path::new("/tmp/strata/bin/stratac")), None);
+    }
 
     #[test]
     fn a_chosen_folder_may_be_a_toolkit_or_a_python_environment() {

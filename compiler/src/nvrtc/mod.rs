@@ -99,7 +99,7 @@ mod tests {
             __syncthreads();
             x[threadIdx.x] = row[63 - threadIdx.x];
         }"#;
-        let kernel = |source: &str| strata_kernels::cuda::KernelSource {
+        let kernel = |source: &str| strata_cuda::KernelSource {
             name: "swap",
             variant: String::new(),
             source: source.into(),

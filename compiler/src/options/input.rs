@@ -1,7 +1,9 @@
 //! From the command line to one set of settings and the model that they are for.
 
-use super::{Context, Settings, Slots, is_none, quoted, recipe, spelling};
-use crate::model::Model;
+use super::{Context, Settings, Slots, is_none, quoted, recipe, spelling, text_file};
+use crate::hub::Remote;
+use crate::model::{Draft, Encoder, Model, Overrides};
+use crate::tokenizer::Template;
 use crate::{Error, Result, gguf};
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
@@ -10,10 +12,16 @@ use strata_command::units::exact_size;
 
 const DEFAULT_RECIPE: &str = "strata.toml";
 
+#[derive(Clone)]
 pub struct Request {
     pub model: PathBuf,
     pub recipe: Option<PathBuf>,
     pub settings: Settings,
+    /// What the model and the draft are on the Hub, once `hub::resolve` has put files in place of their names.
+    pub remote: Option<Remote>,
+    pub remote_draft: Option<Remote>,
+    /// What opens as [`Self::remote_encoder`].
+    pub found_encoder: Option<PathBuf>,
 }
 
 impl Request {
@@ -29,23 +37,52 @@ impl Request {
             let (input, other) = (input.display(), other.display());
             return Err(Error::Usage(format!("two models are named, {input} and {other}; --model goes with a recipe")));
         } else {
-            return Ok(Self { model: input, recipe: None, settings: flags });
+            return Ok(Self {
+                model: input,
+                recipe: None,
+                settings: flags,
+                remote: None,
+                remote_draft: None,
+                found_encoder: None,
+            });
         };
         let mut settings = flags.or(recipe.as_deref().map(recipe::read).transpose()?.unwrap_or_default());
         let model = settings.model.take().unwrap_or_else(|| folder.to_owned());
-        Ok(Self { model: if model.is_dir() { only_model(&model)? } else { model }, recipe, settings })
+        let model = if model.is_dir() { only_model(&model)? } else { model };
+        Ok(Self { model, recipe, settings, remote: None, remote_draft: None, found_encoder: None })
     }
 
     pub fn open_model(&self) -> Result<Model> {
-        match &self.settings.draft {
-            Some(draft) if is_none(draft) => Model::open(&self.model, None)?.without_draft(),
-            draft => Model::open(&self.model, draft.as_deref()),
-        }
+        let draft = match self.settings.draft.as_deref() {
+            None => Draft::Own,
+            Some(word) if is_none(word) => Draft::None,
+            Some(path) => Draft::File(path),
+        };
+        let encoder = match self.settings.vision.as_deref() {
+            None => self.found_encoder.as_deref().map_or(Encoder::None, Encoder::Found),
+            Some(word) if is_none(word) => Encoder::None,
+            Some(path) => Encoder::File(path),
+        };
+        let Settings { yarn, image_tokens, .. } = self.settings;
+        let template = |path: &Path| Template::new(path, text_file::read(path, "chat template")?);
+        let chat_template = self.settings.chat_template.as_deref().map(template).transpose()?;
+        Model::open_with(&self.model, Overrides { draft, encoder, image_tokens, yarn, chat_template })
+    }
+
+    /// The image encoder beside a model on the Hub, unless `--vision` says otherwise.
+    pub fn remote_encoder(&self) -> Option<Remote> {
+        self.remote.as_ref().filter(|_| self.settings.vision.is_none())?.image_encoder()
+    }
+
+    /// Its headers are enough until it is fetched.
+    pub fn find_encoder(&mut self) {
+        self.found_encoder = self.remote_encoder().and_then(|encoder| encoder.local_path().ok());
     }
 
     /// The files that the options name for reading.
     pub fn inputs(&self) -> Vec<&Path> {
-        [Some(&*self.model), self.recipe.as_deref(), self.settings.draft.as_deref()].into_iter().flatten().collect()
+        let optional = [&self.recipe, &self.settings.draft, &self.settings.vision, &self.settings.chat_template];
+        [&self.model].into_iter().chain(optional.into_iter().flatten()).map(PathBuf::as_path).collect()
     }
 
     pub fn plan_path(&self) -> &Path {
@@ -59,26 +96,39 @@ impl Request {
     /// The command that builds the same plan for another machine. It names files without their folders, so that a
     /// plan's bytes do not depend on where it was built.
     pub fn build_command(&self) -> String {
-        let file = |path: &Path| quoted(&gguf::first_shard(path).file_name().unwrap_or_default().to_string_lossy());
+        let file = |path: &Path, remote: &Option<Remote>| match remote {
+            Some(remote) => quoted(&remote.name()),
+            None => quoted(&gguf::first_file(path).file_name().unwrap_or_default().to_string_lossy()),
+        };
         let settings = &self.settings;
         let flags = [
-            settings.draft.as_deref().map(|draft| format!("--draft {}", file(draft))),
+            settings.draft.as_deref().map(|draft| format!("--draft {}", file(draft, &self.remote_draft))),
+            settings.vision.as_deref().map(|path| format!("--vision {}", file(path, &None))),
+            settings.image_tokens.map(|tokens| format!("--image-tokens {tokens}")),
+            settings.chat_template.as_deref().map(|path| format!("--chat-template {}", file(path, &None))),
+            settings.yarn.map(|factor| format!("--yarn {factor}")),
             settings.ctx.map(|context| match context {
                 Context::Tokens(tokens) => format!("--ctx {tokens}"),
                 Context::Max => "--ctx max".into(),
             }),
             settings.kv.map(|kv| format!("--kv {}", spelling(kv))),
+            settings.sequences.map(|count| format!("--sequences {count}")),
             settings.kv_resident.map(|tokens| format!("--kv-resident {tokens}")),
             settings.expert_slots.map(|slots| match slots {
                 Slots::Count(count) => format!("--expert-slots {count}"),
                 Slots::All => "--expert-slots all".into(),
             }),
+            settings.cpu_layers.map(|count| format!("--cpu-layers {count}")),
             settings.chunk.map(|tokens| format!("--chunk {tokens}")),
             settings.conversations.map(|bytes| format!("--conversations {}", exact_size(bytes))),
             settings.precision.map(|precision| format!("--precision {}", spelling(precision))),
             (settings.checked == Some(true)).then(|| "--checked".into()),
+            settings.tune.as_ref().map(|overrides| format!("--tune {overrides}")),
         ];
-        flags.into_iter().flatten().fold(format!("stratac build {}", file(&self.model)), |all, flag| all + " " + &flag)
+        flags
+            .into_iter()
+            .flatten()
+            .fold(format!("stratac build {}", file(&self.model, &self.remote)), |all, flag| all + " " + &flag)
     }
 }
 
@@ -88,7 +138,7 @@ fn only_model(folder: &Path) -> Result<PathBuf> {
         .map_err(|error| Error::file(folder, error))?
         .filter_map(|entry| Some(entry.ok()?.path()))
         .filter(|path| has_extension(path, "gguf") && !is_projector(path))
-        .map(|path| gguf::first_shard(&path))
+        .map(|path| gguf::first_file(&path))
         .collect();
     models.retain(|path| !gguf::is_draft(path));
     let folder = if folder == Path::new(".") { "this folder".into() } else { folder.display().to_string() };

@@ -2,6 +2,7 @@
 
 mod input;
 mod recipe;
+mod text_file;
 mod values;
 
 pub use input::Request;
@@ -10,7 +11,8 @@ pub use values::{Context, Cpu, Kv, Os, Precision, Slots, Split, nearest, spellin
 use clap::Args;
 use std::path::PathBuf;
 use strata_command::units::{exact_size, parse_size, parse_tokens};
-use values::{parse_context, parse_slots};
+use strata_cuda::TuningOverrides;
+use values::{parse_context, parse_slots, parse_yarn};
 
 /// The machine to plan for.
 #[derive(Args, Clone, Debug, Default, PartialEq)]
@@ -60,6 +62,12 @@ pub struct Settings {
     /// A draft (MTP) block for speculative decoding, or `none` to leave out the model's own
     #[arg(long, value_name = "FILE")]
     pub draft: Option<PathBuf>,
+    /// An image encoder (an mmproj file), or `none` [default: for a model from the Hub, the one beside it]
+    #[arg(long, alias = "mmproj", value_name = "FILE")]
+    pub vision: Option<PathBuf>,
+    /// A Jinja chat template, or a tokenizer_config.json that has one, in place of the model's
+    #[arg(long, value_name = "FILE")]
+    pub chat_template: Option<PathBuf>,
     /// The plan to write [default: plan.sp]
     #[arg(short, long, value_name = "PLAN.sp")]
     pub output: Option<PathBuf>,
@@ -68,18 +76,32 @@ pub struct Settings {
     pub pack_dir: Option<PathBuf>,
     #[command(flatten)]
     pub machine: Machine,
-    /// Context in tokens: 262144, 256k or max [default: max, but at most 32k on a CPU or with experts on the host]
+    /// Context in tokens: 262144, 256k or max [default: 128k if that fits, and more in VRAM that is to spare]
     #[arg(long, alias = "context", value_name = "N", value_parser = parse_context, help_heading = "Plan")]
     pub ctx: Option<Context>,
+    /// Conversations that are decoded together; --ctx is the most for any one [default: up to 8, if that costs under 2%]
+    #[arg(long, value_name = "N", help_heading = "Plan")]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..=i64::from(strata_plan::abi::MAX_SEQUENCES)))]
+    pub sequences: Option<u32>,
+    /// Stretch the trained context by this factor, which changes short answers too [default: the model's, or 1]
+    #[arg(long, value_name = "FACTOR", value_parser = parse_yarn, help_heading = "Plan")]
+    pub yarn: Option<f32>,
+    /// The most tokens for one image; a larger one is shrunk [default: 1024]
+    #[arg(long, value_name = "N", help_heading = "Plan")]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..=i64::from(strata_plan::MAX_IMAGE_TOKENS)))]
+    pub image_tokens: Option<u32>,
     /// The KV cache's format [default: f16, or int8 when tight]
     #[arg(long, ignore_case = true, help_heading = "Plan")]
     pub kv: Option<Kv>,
-    /// Tokens of KV cache kept on the GPU, which pages the rest in from RAM [default: all, or 32k when tight]
+    /// Tokens of KV cache kept on the GPU, which pages the rest in from RAM [default: all, or 16k if that is faster]
     #[arg(long, value_name = "N", value_parser = parse_tokens, help_heading = "Plan")]
     pub kv_resident: Option<u32>,
     /// Routed experts of each layer to keep in VRAM, or all; the host holds the rest [default: as many as fit]
     #[arg(long, value_name = "N", value_parser = parse_slots, help_heading = "Plan")]
     pub expert_slots: Option<Slots>,
+    /// A dense model's last layers to run on the CPU [default: none, unless the model is too large for the card]
+    #[arg(long, value_name = "N", help_heading = "Plan")]
+    pub cpu_layers: Option<u32>,
     /// How several GPUs share the model [default: auto]. Given at all, it lets --gpu auto take every GPU
     #[arg(long, ignore_case = true, help_heading = "Plan")]
     pub split: Option<Split>,
@@ -99,6 +121,9 @@ pub struct Settings {
     /// Keep the target's kernel variants and limits, but assemble for this architecture, to try them on it
     #[arg(long, value_name = "sm_XX", help_heading = "Plan")]
     pub cubin_arch: Option<String>,
+    /// For those who tune kernels, so only `docs/tuning.md` has it.
+    #[arg(long, value_name = "NAME=VALUE,..", hide = true)]
+    pub tune: Option<TuningOverrides>,
 }
 
 impl Settings {
@@ -107,6 +132,9 @@ impl Settings {
         Self {
             model: self.model.or(other.model),
             draft: self.draft.or(other.draft),
+            vision: self.vision.or(other.vision),
+            image_tokens: self.image_tokens.or(other.image_tokens),
+            chat_template: self.chat_template.or(other.chat_template),
             output: self.output.or(other.output),
             pack_dir: self.pack_dir.or(other.pack_dir),
             machine: Machine {
@@ -118,26 +146,31 @@ impl Settings {
                 cpu: self.machine.cpu.or(other.machine.cpu),
             },
             ctx: self.ctx.or(other.ctx),
+            sequences: self.sequences.or(other.sequences),
+            yarn: self.yarn.or(other.yarn),
             kv: self.kv.or(other.kv),
             kv_resident: self.kv_resident.or(other.kv_resident),
             expert_slots: self.expert_slots.or(other.expert_slots),
+            cpu_layers: self.cpu_layers.or(other.cpu_layers),
             split: self.split.or(other.split),
             chunk: self.chunk.or(other.chunk),
             conversations: self.conversations.or(other.conversations),
             precision: self.precision.or(other.precision),
             checked: self.checked.or(other.checked),
             cubin_arch: self.cubin_arch.or(other.cubin_arch),
+            tune: self.tune.or(other.tune),
         }
     }
 
     fn paths(&mut self) -> impl Iterator<Item = &mut PathBuf> {
-        let draft = self.draft.as_mut().filter(|draft| !is_none(draft));
-        [self.model.as_mut(), draft, self.output.as_mut(), self.pack_dir.as_mut()].into_iter().flatten()
+        let optional = [&mut self.draft, &mut self.vision].into_iter().flatten().filter(|path| !is_none(path));
+        let others = [&mut self.model, &mut self.chat_template, &mut self.output, &mut self.pack_dir];
+        others.into_iter().flatten().chain(optional)
     }
 }
 
-fn is_none(draft: &std::path::Path) -> bool {
-    draft.as_os_str().eq_ignore_ascii_case("none")
+pub fn is_none(path: &std::path::Path) -> bool {
+    path.as_os_str().eq_ignore_ascii_case("none")
 }
 
 /// One word for a shell.

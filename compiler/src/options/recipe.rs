@@ -1,46 +1,29 @@
 //! Recipes: TOML files whose keys are the flags' names.
 
-use super::{Settings, nearest};
+use super::{Settings, nearest, text_file};
+use crate::hub::Name;
 use crate::{Error, Result};
 use clap::error::{ContextKind, ErrorKind};
 use clap::{Args, FromArgMatches};
 use std::collections::{BTreeMap, HashSet};
-use std::io::Read;
 use std::path::{MAIN_SEPARATOR_STR, Path};
 use strata_command::paths::{expand_home, folder_of};
 use toml::{Spanned, Value};
 
-const MAX_BYTES: u64 = 1 << 20;
 const QUOTING: &str = r#"Put text in straight quotes (ram = "64 GB"), and a path with backslashes in single ones"#;
 
 /// Paths in the result are relative to the current folder, and no longer to the recipe's.
 pub fn read(path: &Path) -> Result<Settings> {
-    let mut bytes = Vec::new();
-    std::fs::File::open(path)
-        .and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes))
-        .map_err(|error| Error::file(path, format!("cannot be read: {error}")))?;
-    if bytes.len() as u64 > MAX_BYTES {
-        return Err(Error::file(path, format!("is no recipe: it has more than {MAX_BYTES} bytes")));
-    }
-    let mut settings = parse(path, &decode(&bytes))?;
-    for named in settings.paths() {
+    let mut settings = parse(path, &text_file::read(path, "recipe")?)?;
+    let may_be_names = [settings.model.clone(), settings.draft.clone()];
+    let is_name = |named: &Path| {
+        may_be_names.iter().flatten().any(|path| path == named) && Name::parse(named, folder_of(path)).is_some()
+    };
+    for named in settings.paths().filter(|named| !is_name(named)) {
         let portable = named.to_string_lossy().replace('\\', MAIN_SEPARATOR_STR);
         *named = folder_of(path).join(expand_home(portable.as_ref())).components().collect();
     }
     Ok(settings)
-}
-
-/// UTF-8, UTF-16 as PowerShell and Notepad write it, or Latin-1; with any line ending.
-fn decode(bytes: &[u8]) -> String {
-    let utf16 = |unit: fn([u8; 2]) -> u16| {
-        String::from_utf16_lossy(&bytes.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>())
-    };
-    let text = match bytes {
-        [0xff, 0xfe, ..] | [1..=127, 0, ..] => utf16(u16::from_le_bytes),
-        [0xfe, 0xff, ..] | [0, 1..=127, ..] => utf16(u16::from_be_bytes),
-        _ => str::from_utf8(bytes).map_or_else(|_| bytes.iter().copied().map(char::from).collect(), str::to_owned),
-    };
-    text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n")
 }
 
 fn parse(path: &Path, text: &str) -> Result<Settings> {
@@ -140,16 +123,26 @@ mod tests {
         assert_eq!((settings.kv_resident, settings.checked), (Some(32_768), Some(true)));
 
         let marked = format!("\u{feff}{text}");
-        let encodings: [Vec<u8>; 6] = [
+        let encodings: [Vec<u8>; 8] = [
             marked.clone().into_bytes(),
             marked.encode_utf16().flat_map(u16::to_le_bytes).collect(),
             marked.encode_utf16().flat_map(u16::to_be_bytes).collect(),
+            text.encode_utf16().flat_map(u16::to_le_bytes).collect(),
+            text.encode_utf16().flat_map(u16::to_be_bytes).collect(),
             text.replace(" = ", "\u{a0}=\u{a0}").into_bytes(),
             text.chars().map(|c| c as u8).collect(),
             text.replace("\r\n", "\r").into_bytes(),
         ];
         for bytes in encodings {
             assert_eq!(read_bytes(&bytes).unwrap(), settings);
+        }
+    }
+
+    #[test]
+    fn a_lone_latin_1_letter_is_not_taken_for_another_code_page() {
+        for name in ["Anaïs", "Søren", "João", "Größe", "Ñandú", "Guðrún", "µ"] {
+            let bytes: Vec<u8> = format!("model = '{name}.gguf'").chars().map(|c| c as u8).collect();
+            assert_eq!(read_bytes(&bytes).unwrap().model, Some(format!("{name}.gguf").into()));
         }
     }
 

@@ -29,6 +29,11 @@ pub(super) fn parse_slots(text: &str) -> Result<Slots, &'static str> {
     text.trim().parse().map(Slots::Count).map_err(|_| "expected a whole number, or all")
 }
 
+pub(super) fn parse_yarn(text: &str) -> Result<f32, &'static str> {
+    let factor = text.trim().parse().ok().filter(|factor| (1.0..=1024.0).contains(factor));
+    factor.ok_or("expected a factor from 1 to 1024, such as 4")
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
 pub enum Split {
     Auto,

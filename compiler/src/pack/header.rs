@@ -37,8 +37,26 @@ pub(super) struct Piece {
 #[derive(Clone, Copy, PartialEq)]
 pub(super) struct Record {
     pub hash: Hash,
-    /// The piece was made from a long run of zero bytes.
+    pub findings: Findings,
+}
+
+/// What making a piece showed of its tensors. The header keeps it, so that a pack that is reused still tells.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(super) struct Findings {
+    /// A long run of zero bytes.
     pub blank: bool,
+    /// The index of a part of the weight that has a value too large for f16.
+    pub beyond_f16: Option<u8>,
+}
+
+impl Findings {
+    fn to_byte(self) -> u8 {
+        u8::from(self.blank) | self.beyond_f16.map_or(0, |part| (part + 1) << 1)
+    }
+
+    fn from_byte(byte: u8) -> Self {
+        Self { blank: byte & 1 == 1, beyond_f16: (byte >> 1 & 3).checked_sub(1) }
+    }
 }
 
 impl Index {
@@ -104,14 +122,14 @@ pub(super) fn encode(fingerprint: &Hash, records: &[Record]) -> Vec<u8> {
     let mut header = [&MAGIC[..], &VERSION.to_le_bytes(), &(records.len() as u32).to_le_bytes(), fingerprint].concat();
     for record in records {
         header.extend(record.hash);
-        header.push(record.blank.into());
+        header.push(record.findings.to_byte());
     }
     header
 }
 
 /// `None` unless `header` is that of a pack of this version and fingerprint.
 pub(super) fn decode(fingerprint: &Hash, header: &[u8]) -> Option<Vec<Record>> {
-    let record = |&[hash @ .., blank]: &[u8; RECORD_BYTES]| Record { hash, blank: blank == 1 };
+    let record = |&[hash @ .., byte]: &[u8; RECORD_BYTES]| Record { hash, findings: Findings::from_byte(byte) };
     let records: Vec<_> = header.get(FIXED_BYTES..)?.as_chunks().0.iter().map(record).collect();
     (encode(fingerprint, &records) == header).then_some(records)
 }

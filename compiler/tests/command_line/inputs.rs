@@ -47,12 +47,55 @@ fn headers_stand_in_for_the_model_except_in_a_real_build() {
 }
 
 #[test]
+fn a_plan_is_built_from_the_pack_and_the_headers_once_the_shard_is_deleted() {
+    let folder = Folder::new();
+    let options = format!("--gpu none --ram 8GB --ctx 64 --draft {DRAFT}");
+    folder.write("saved/notes.txt", "");
+    folder.succeeds(&format!("headers {} -o saved/m.headers", SHARDS[0]));
+    let said = folder.succeeds(&format!("build {options} --pack-dir packs"));
+    let note = said.lines().find(|line| line.contains("can be deleted")).unwrap();
+    assert!(note.contains(SHARDS[0]) && !note.contains(SHARDS[1]), "{note}");
+    let beside_pack = note.rsplit(' ').next().unwrap().trim_matches(['.', '\'']);
+    let decoded = |name| strata_plan::file::decode(&folder.read(name)).unwrap();
+    std::fs::remove_file(folder.path(SHARDS[0])).unwrap();
+
+    for model in [beside_pack, "saved/m.headers"] {
+        assert_eq!(folder.json(&format!("build {model} {options} --pack-dir packs -o new.sp"), 0)["pack_reused"], true);
+        let (old, new) = (decoded("plan.sp"), decoded("new.sp"));
+        assert!(old.files == new.files && old.buffers == new.buffers && old.programs == new.programs);
+    }
+    folder.succeeds(&format!("build {beside_pack} --gpu none --ctx 128 -o elsewhere/new.sp"));
+    folder.succeeds("check elsewhere/new.sp --deep");
+    folder.fails("build saved/m.headers --gpu none", 3, "give its folder with --pack-dir");
+
+    let pack = beside_pack.replace(".headers", ".pack");
+    let mut damaged = folder.read(&pack);
+    *damaged.last_mut().unwrap() ^= 1;
+    folder.write(&pack, damaged);
+    folder.fails(&format!("build {beside_pack} --gpu none"), 3, "was damaged in it; delete it and build from the GGUF");
+    std::fs::remove_file(folder.path(SHARDS[1])).unwrap();
+    folder.fails(&format!("build {beside_pack} --gpu none"), 3, "which is in no pack");
+}
+
+#[test]
+fn stored_headers_files_open() {
+    let folder = Folder::new();
+    folder.write("plain.headers", include_bytes!("stored/plain.headers"));
+    folder.write("with-pack.headers", include_bytes!("stored/with-pack.headers"));
+    folder.succeeds("build --gpu none --ctx 64");
+    std::fs::remove_file(folder.path(SHARDS[0])).unwrap();
+    folder.succeeds("build plain.headers --gpu none --ctx 64 --dry-run");
+    folder.fails("build plain.headers --gpu none --ctx 64", 3, "only headers");
+    folder.succeeds("build with-pack.headers --gpu none --ctx 64");
+}
+
+#[test]
 fn the_shipped_recipes_fit_the_tiny_model() {
     let folder = Folder::new();
     for entry in std::fs::read_dir(repository().join("plans/recipes")).unwrap() {
         let path = entry.unwrap().path();
         folder.write("r.toml", std::fs::read(&path).unwrap());
-        let command = format!("fit r.toml --model {} --draft {DRAFT}", SHARDS[0]);
+        let command = format!("fit r.toml --model {} --draft {DRAFT} --vision none", SHARDS[0]);
         assert_eq!(folder.json(&command, 0)["fits"], true);
     }
 }

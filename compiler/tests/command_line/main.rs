@@ -4,6 +4,7 @@
 mod driver;
 mod experts;
 mod fit;
+mod hub;
 mod inputs;
 mod plans;
 
@@ -16,8 +17,15 @@ use tempfile::TempDir;
 const SHARDS: [&str; 2] = ["qwen4exp-tiny-mixed-00001-of-00002.gguf", "qwen4exp-tiny-mixed-00002-of-00002.gguf"];
 const DRAFT: &str = "qwen4exp-tiny-mtp.gguf";
 
-/// A working folder that holds the tiny model and its draft. A test may add the user's `home` and a `driver`.
-struct Folder(TempDir);
+/// A working folder, with the user's `home` in it once that is written to. A test may add a `driver`.
+struct Folder {
+    folder: TempDir,
+    variables: Vec<(&'static str, String)>,
+    program: PathBuf,
+    /// Where `program` is, if not where Cargo put it.
+    #[cfg(unix)]
+    bin: Option<TempDir>,
+}
 
 struct Outcome {
     code: i32,
@@ -26,8 +34,23 @@ struct Outcome {
 }
 
 impl Folder {
+    fn empty() -> Self {
+        Self {
+            folder: tempfile::tempdir().unwrap(),
+            variables: vec![("HF_HUB_OFFLINE", "1".into())],
+            program: env!("CARGO_BIN_EXE_stratac").into(),
+            #[cfg(unix)]
+            bin: None,
+        }
+    }
+
+    fn set(&mut self, variable: &'static str, value: &str) {
+        self.variables.push((variable, value.into()));
+    }
+
+    /// With the tiny model and its draft.
     fn new() -> Self {
-        let folder = Self(tempfile::tempdir().unwrap());
+        let folder = Self::empty();
         for name in SHARDS.into_iter().chain([DRAFT]) {
             std::fs::copy(repository().join("tests/fixtures").join(name), folder.path(name)).unwrap();
         }
@@ -35,7 +58,7 @@ impl Folder {
     }
 
     fn path(&self, name: &str) -> PathBuf {
-        self.0.path().join(name)
+        self.folder.path().join(name)
     }
 
     fn write(&self, name: &str, bytes: impl AsRef<[u8]>) {
@@ -48,7 +71,7 @@ impl Folder {
     }
 
     fn names(&self) -> Vec<String> {
-        let entries = std::fs::read_dir(self.0.path()).unwrap();
+        let entries = std::fs::read_dir(self.folder.path()).unwrap();
         let mut names: Vec<_> = entries.map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect();
         names.sort();
         names
@@ -60,8 +83,16 @@ impl Folder {
     }
 
     fn run_words(&self, arguments: &[&str]) -> Outcome {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_stratac"));
-        command.args(arguments).current_dir(self.0.path());
+        let mut command = Command::new(&self.program);
+        for (name, _) in std::env::vars_os() {
+            let upper = name.to_string_lossy().to_uppercase();
+            if upper.starts_with("HF_") || upper.ends_with("_PROXY") {
+                command.env_remove(name);
+            }
+        }
+        command.envs(self.variables.clone()).env("HF_HOME", self.path("home/hf"));
+        command.envs(["XDG_CACHE_HOME", "LOCALAPPDATA"].map(|name| (name, self.path("home/cache"))));
+        command.args(arguments).current_dir(self.folder.path());
         if self.path("home").exists() {
             command.envs(["HOME", "USERPROFILE"].map(|name| (name, self.path("home"))));
         }
@@ -105,7 +136,7 @@ fn repository() -> &'static Path {
 
 #[test]
 fn version_completions_and_catalogue_need_no_model() {
-    let folder = Folder(tempfile::tempdir().unwrap());
+    let folder = Folder::empty();
     assert!(folder.succeeds("--version").contains(&format!("plan format {}", strata_plan::file::FORMAT_VERSION)));
     assert!(folder.succeeds("completions bash").contains("--cubin-arch"));
     assert!(folder.succeeds("gpus").contains("sm_120:16GB"));
@@ -121,7 +152,10 @@ fn the_manual_and_the_help_have_the_same_flags() {
     };
     let manual = std::fs::read_to_string(repository().join("docs/command-line.md")).unwrap();
     let section = manual.split("\n## ").find(|section| section.starts_with("stratac\n")).unwrap();
-    let folder = Folder(tempfile::tempdir().unwrap());
-    let commands = ["build", "fit", "check", "explain", "gpus", "headers"];
-    assert_eq!(flags(section), flags(&commands.map(|command| folder.succeeds(&format!("{command} --help"))).concat()));
+    let folder = Folder::empty();
+    let commands = ["run", "build", "fit", "check", "explain", "gpus", "headers", "cache"];
+    let help = commands.map(|command| folder.succeeds(&format!("{command} --help"))).concat();
+    // What follows `--` is for strata-run.
+    let own: Vec<_> = help.lines().filter_map(|line| line.split(" -- --").next()).collect();
+    assert_eq!(flags(section), flags(&own.join("\n")));
 }

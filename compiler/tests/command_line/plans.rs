@@ -100,7 +100,10 @@ fn a_gpu_plan_is_built_checked_against_other_cards_and_explained() {
     let kernels = explanation["kernels"].as_array().unwrap();
     assert!(kernels.len() == plan.kernels.len() && kernels.iter().all(|kernel| kernel["registers"].as_u64() > Some(0)));
     folder.succeeds("explain plan.sp --html plan.html");
-    assert!(String::from_utf8(folder.read("plan.html")).unwrap().contains("Context against resident experts"));
+    let page = String::from_utf8(folder.read("plan.html")).unwrap();
+    for label in ["Context (tokens)", "Routed experts in VRAM (%)", "Step of the program", "Offset from", "Size ("] {
+        assert!(page.contains(label), "{label}");
+    }
 }
 
 #[test]

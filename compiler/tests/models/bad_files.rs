@@ -23,13 +23,14 @@ fn wrong_keys_and_tensors_are_named() {
         (|f| f.set("qwen4exp.attention.layer_norm_rms_epsilon", float(f32::NAN)), "not a finite number"),
         (|f| f.set("qwen4exp.attention.compress_ratios", numbers(&[0, 4])), "2 items long, but must be 4 long"),
         (|f| f.set("qwen4exp.attention.compress_ratios", numbers(&[0, -4, 0, 4])), "item 1 of"),
-        (|f| f.set("qwen4exp.rope.scaling.factor", float(4.0)), "scaled positions are not supported"),
+        (|f| f.set("qwen4exp.rope.scaling.factor", float(4.0)), "scaled positions other than YaRN's are not supported"),
         (|f| f.set("qwen4exp.ple.layers", numbers(&[0, 2])), "ple.layers is 2 items long"),
         (|f| f.set("qwen4exp.ple.head_vocab_sizes", numbers(&[0; 8])), "head_vocab_sizes[0] is 0"),
         (|f| f.set("qwen4exp.ple.head_vocab_sizes", numbers(&[400; 8])), "is [32, 1920], but the model's keys make it [32, 2003]"),
         (|f| f.set("qwen4exp.hyper_connection.low_rank", number(64)), "is [1024, 32], but the model's keys make it [1024, 64]"),
         (|f| f.set("tokenizer.ggml.model", text("llama")), "only byte-level BPE"),
         (|f| f.set("tokenizer.ggml.pre", text("klingon")), "klingon"),
+        (|f| f.set("tokenizer.chat_template", text("{% if %}")), "--chat-template FILE replaces it"),
         (|f| f.set("tokenizer.ggml.eos_token_id", number(384)), "is 384, but the tokenizer has 384 tokens"),
         (|f| f.tensor("output.weight").type_id = 34, "tensor output.weight has the unknown type 34"),
         (|f| f.tensor("output.weight").dimensions[0] = 250, "not a multiple of the 256"),
@@ -124,19 +125,21 @@ fn verifies_or_is_refused(opened: stratac::Result<(Text, Model)>, change: &str) 
 #[test]
 fn no_value_of_any_key_gives_a_bad_plan() {
     let folder = tempdir().unwrap();
-    let text = Model::open(&fixture(FIRST_SHARD), None).unwrap().text().unwrap();
     let values = [0, 1, 3, 1024, 65_536, u32::MAX.into()].map(number);
     let values = [&values[..], &[float(-1.0), numbers(&[]), numbers(&[i64::MAX; 8]), numbers(&[1; 8])]].concat();
-    for (model, is_draft) in [(Gguf::model(), false), (Gguf::draft(), true), (Gguf::llama("llama", 384, 4), false)] {
+    let models = [Gguf::model(), Gguf::llama("llama", 384, 4), Gguf::read(QWEN35)].map(|model| (model, false));
+    for (model, is_draft) in models.into_iter().chain([(Gguf::draft(), true)]) {
+        let open = |path: &Path| {
+            if is_draft { Model::open(&fixture(FIRST_SHARD), Some(path)) } else { Model::open(path, None) }
+        };
         let model = model.hollow();
-        for key in model.keys.keys().filter(|key| key.starts_with("qwen4exp.") || key.starts_with("llama.")) {
+        let text = open(&model.write(folder.path(), "model.gguf")).unwrap().text().unwrap();
+        for key in model.keys.keys().filter(|key| key.starts_with("qwen") || key.starts_with("llama.")) {
             for value in &values {
                 let mut file = model.clone();
                 file.set(key, value.clone());
                 let (path, change) = (file.write(folder.path(), "model.gguf"), format!("{key} = {value:?}"));
-                let opened =
-                    if is_draft { Model::open(&fixture(FIRST_SHARD), Some(&path)) } else { Model::open(&path, None) };
-                verifies_or_is_refused(opened.map(|model| (text.clone(), model)), &change);
+                verifies_or_is_refused(open(&path).map(|model| (text.clone(), model)), &change);
             }
         }
     }
@@ -149,15 +152,13 @@ fn random_damage_to_a_header_never_panics() {
     let whole = fs::read(&path).unwrap();
     let header_bytes = whole[..1 << 16].iter().rposition(|&byte| byte != 0).unwrap();
     let file = fs::File::options().write(true).open(&path).unwrap();
-    let mut noise = blake3::Hasher::new().finalize_xof();
+    let mut random = fastrand::Rng::with_seed(0);
     let mut refused = 0;
     for _ in 0..400 {
-        let mut random = [0; 3];
-        noise.fill(&mut random);
-        let at = usize::from(u16::from_le_bytes([random[0], random[1]])) % header_bytes;
-        strata_system::write_at(&file, &random[2..], at as u64).unwrap();
+        let (at, byte) = (random.usize(..header_bytes), random.u8(..));
+        strata_system::write_at(&file, &[byte], at as u64).unwrap();
         let opened = Model::open(&path, None).and_then(|model| Ok((model.text()?, model)));
-        refused += u32::from(!verifies_or_is_refused(opened, &format!("byte {at} = {}", random[2])));
+        refused += u32::from(!verifies_or_is_refused(opened, &format!("byte {at} = {byte}")));
         strata_system::write_at(&file, &whole[at..=at], at as u64).unwrap();
     }
     assert!(refused > 200, "only {refused} were refused");

@@ -2,19 +2,14 @@
 
 use crate::editor::{Gguf, Tensor, number, numbers, text};
 use crate::*;
-use strata_kernels::weights::{decode_row, layout::expert_bytes};
+use strata_cpu::decode_row;
 use strata_plan::WeightType;
+use strata_quant::layout::expert_bytes;
+use stratac::model::{Draft, Overrides};
 use tempfile::tempdir;
 
 fn with_draft(draft: &Gguf, folder: &Path) -> stratac::Result<Model> {
     Model::open(&fixture(FIRST_SHARD), Some(&draft.write(folder, "draft.gguf")))
-}
-
-fn model_with_block_inside() -> Gguf {
-    let (mut model, draft) = (Gguf::model(), Gguf::draft());
-    model.keys.extend(draft.keys);
-    model.tensors.extend(draft.tensors.into_iter().filter(|(name, _)| name.starts_with("blk.")));
-    model
 }
 
 #[test]
@@ -25,7 +20,7 @@ fn a_block_is_the_same_inside_the_model_and_in_a_file_with_or_without_copies() {
 
     let mut bare = Gguf::draft();
     bare.tensors.retain(|name, _| name.starts_with("blk."));
-    let inside = model_with_block_inside().write(folder, "model.gguf");
+    let inside = Gguf::model_with_draft().write(folder, "model.gguf");
     let models = [with_draft(&bare, folder), Model::open(&inside, None), Model::open(&inside, Some(&fixture(DRAFT)))];
     for model in models {
         let (plan, _) = build(&model.unwrap(), folder);
@@ -37,11 +32,12 @@ fn a_block_is_the_same_inside_the_model_and_in_a_file_with_or_without_copies() {
 #[test]
 fn a_block_inside_the_model_can_be_left_out() {
     let folder = tempdir().unwrap();
-    let mut file = model_with_block_inside().hollow();
+    let mut file = Gguf::model_with_draft().hollow();
     let expected = dry_run(&Model::open(&fixture(FIRST_SHARD), None).unwrap());
-    let model = Model::open(&file.write(folder.path(), "model.gguf"), None).unwrap();
-    assert!(model.has_draft());
-    assert_eq!(dry_run(&model.without_draft().unwrap()).programs, expected.programs);
+    let path = file.write(folder.path(), "model.gguf");
+    assert!(Model::open(&path, None).unwrap().has_draft());
+    let without = Model::open_with(&path, Overrides { draft: Draft::None, ..Overrides::default() }).unwrap();
+    assert_eq!(dry_run(&without).programs, expected.programs);
 
     file.tensors.retain(|name, _| !name.starts_with("blk.4."));
     assert!(!Model::open(&file.write(folder.path(), "stripped.gguf"), None).unwrap().has_draft());
@@ -67,7 +63,7 @@ fn a_ratio_of_zero_attends_densely() {
             .filter_map(|op| if let Op::Attention(op) = op { Some(op.indexer.is_some()) } else { None })
             .collect()
     };
-    assert_eq!(indexers(ProgramKind::Chunk), [true, true, false]);
+    assert_eq!(indexers(ProgramKind::Prefill), [true, true, false]);
     assert_eq!(indexers(ProgramKind::Draft), [false]);
 }
 

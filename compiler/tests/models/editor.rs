@@ -57,7 +57,7 @@ impl Tensor {
     pub fn row(&self, row: u32) -> Vec<f32> {
         let bytes = self.format().row_bytes(self.dimensions[0] as u32) as usize;
         let mut values = vec![0.0; self.dimensions[0] as usize];
-        strata_kernels::weights::decode_gguf(self.format(), &self.data[row as usize * bytes..][..bytes], &mut values);
+        strata_quant::decode_gguf(self.format(), &self.data[row as usize * bytes..][..bytes], &mut values);
         values
     }
 }
@@ -68,6 +68,10 @@ pub fn number(value: u64) -> Vec<u8> {
 
 pub fn float(value: f32) -> Vec<u8> {
     [6u32.to_le_bytes(), value.to_le_bytes()].concat()
+}
+
+pub fn flag(value: bool) -> Vec<u8> {
+    [&7u32.to_le_bytes()[..], &[value.into()]].concat()
 }
 
 pub fn text(value: &str) -> Vec<u8> {
@@ -116,6 +120,13 @@ impl Gguf {
         Self::read(DRAFT)
     }
 
+    pub fn model_with_draft() -> Self {
+        let (mut model, draft) = (Self::model(), Self::draft());
+        model.keys.extend(draft.keys);
+        model.tensors.extend(draft.tensors.into_iter().filter(|(name, _)| name.starts_with("blk.")));
+        model
+    }
+
     /// One layer, 64 wide, with the fixture's tokenizer. Beside any experts there is a shared one.
     pub fn llama(architecture: &str, vocabulary: u64, experts: u64) -> Self {
         let mut file = Self::draft();
@@ -149,7 +160,7 @@ impl Gguf {
         file
     }
 
-    fn read(name: &str) -> Self {
+    pub fn read(name: &str) -> Self {
         let bytes = fs::read(fixture(name)).unwrap();
         let (mut file, rest) = (Self::default(), &mut &bytes[8..]);
         let tensor_count = take(rest, 8);
@@ -180,6 +191,28 @@ impl Gguf {
 
     pub fn tensor(&mut self, name: &str) -> &mut Tensor {
         self.tensors.get_mut(name).unwrap()
+    }
+
+    /// Replaces `from` in the name of every tensor.
+    pub fn rename(&mut self, from: &str, to: &str) {
+        assert!(self.tensors.keys().any(|name| name.contains(from)), "no tensor has {from} in its name");
+        let tensors = std::mem::take(&mut self.tensors).into_iter();
+        self.tensors = tensors.map(|(name, tensor)| (name.replace(from, to), tensor)).collect();
+    }
+
+    /// Stacks the rows of matrices of one type, expert by expert if they have several.
+    pub fn merge(&mut self, whole: &str, parts: &[&str]) {
+        let parts: Vec<_> = parts.iter().map(|name| self.tensors.remove(&format!("{name}.weight")).unwrap()).collect();
+        let mut dimensions = parts[0].dimensions.clone();
+        dimensions[1] = parts.iter().map(|part| part.dimensions[1]).sum();
+        let count = *dimensions.get(2).unwrap_or(&1) as usize;
+        let mut merged = Tensor::hollow(parts[0].format(), &dimensions);
+        for index in 0..count {
+            for part in &parts {
+                merged.data.extend(part.data.chunks(part.data.len() / count).nth(index).unwrap());
+            }
+        }
+        self.tensors.insert(format!("{whole}.weight"), merged);
     }
 
     /// Drops the data, which makes writing quick.

@@ -1,11 +1,13 @@
 //! From GGUF files to verified plans and packs, on the fixtures and on edited copies of them.
 
 mod bad_files;
+mod converters;
 mod drafts;
 mod editor;
 mod layouts;
 mod mutations;
 mod packs;
+mod yarn;
 
 use std::path::{Path, PathBuf};
 use strata_plan::op::{KvFormat, Op};
@@ -17,9 +19,21 @@ use stratac::pack::{self, Packs};
 const FIRST_SHARD: &str = "qwen4exp-tiny-mixed-00001-of-00002.gguf";
 const SECOND_SHARD: &str = "qwen4exp-tiny-mixed-00002-of-00002.gguf";
 const DRAFT: &str = "qwen4exp-tiny-mtp.gguf";
+const QWEN35MOE: &str = "qwen35/qwen35moe-tiny.gguf";
+const QWEN35: &str = "transformers/qwen35-tiny.gguf";
+const QWEN3MOE: &str = "transformers/qwen3moe-tiny.gguf";
 
 fn usual() -> Options {
-    Options { context: 512, kv: KvFormat::F16, chunk: None, conversation_bytes: 0, placement: Placement::default() }
+    Options {
+        context: 512,
+        sequences: 1,
+        pool: 512,
+        kv: KvFormat::F16,
+        chunk: None,
+        conversation_bytes: 0,
+        tuning: Default::default(),
+        placement: Placement::default(),
+    }
 }
 
 fn fixture(name: &str) -> PathBuf {

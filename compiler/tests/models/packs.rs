@@ -4,9 +4,10 @@ use crate::editor::{Gguf, Tensor, write_shards};
 use crate::*;
 use std::fs::{self, File};
 use std::time::Duration;
-use strata_kernels::weights::{decode_row, layout::matrix_bytes};
+use strata_cpu::decode_row;
 use strata_plan::op::{Matrix, Shape};
 use strata_plan::{HASH_PIECE_BYTES, WeightType};
+use strata_quant::layout::matrix_bytes;
 use tempfile::tempdir;
 
 fn built(file: &Gguf, folder: &Path) -> (Plan, Packs) {
@@ -30,12 +31,14 @@ fn assert_pack_matches(file: &Gguf, folder: &Path) {
     assert_eq!(packs.warnings, [""; 0]);
     let bytes = |buffer: strata_plan::BufferId| contents(&plan, &plan.buffers[buffer.index()], folder);
     let mut matrices: Vec<Matrix> = Vec::new();
-    for op in ops(&plan, ProgramKind::Window) {
+    for op in ops(&plan, ProgramKind::Decode) {
         match op {
             Op::Embed(op) => matrices.push(op.table),
-            Op::Mix(op) => matrices.extend([op.down, op.up].into_iter().chain(op.inject.map(|inject| inject.matrix))),
-            Op::Project(op) => matrices.extend(op.products.iter().map(|product| product.matrix)),
-            Op::ProjectAdd(op) => matrices.push(op.matrix),
+            Op::HyperConnection(op) => {
+                matrices.extend([op.down, op.up].into_iter().chain(op.inject.map(|inject| inject.matrix)))
+            }
+            Op::Linear(op) => matrices.extend(op.projections.iter().map(|product| product.matrix)),
+            Op::LinearAdd(op) => matrices.push(op.matrix),
             Op::FeedForward(op) => {
                 let (routed, dense) = (op.routed.as_ref().unwrap(), op.dense.as_ref().unwrap());
                 matrices.extend([routed.router, dense.gate, dense.up, dense.down].into_iter().chain(dense.output_gate));
@@ -187,6 +190,42 @@ fn another_model_of_the_same_name_gets_its_own_pack() {
     file.tensor("blk.0.hc_attn_norm.weight").data[0] ^= 1;
     let (_, second) = built(&file, folder.path());
     assert!(first.paths().ne(second.paths()) && first.paths().all(Path::exists));
+
+    fs::write(folder.path().join("model-2.01234567.pack"), "another model's").unwrap();
+    let model = Model::open(&folder.path().join("model.gguf"), None).unwrap();
+    let named = pack::out_of_date(&model, folder.path());
+    assert!(named.len() == 1 && named[0].starts_with(first.paths().next().unwrap().to_str().unwrap()), "{named:?}");
+}
+
+#[test]
+fn a_shard_from_the_future_is_packed_once_for_each_change() {
+    let folder = tempdir().unwrap();
+    let paths = write_shards(&Gguf::model().split(2, |name| name.starts_with("blk.3").into()), folder.path());
+    let (model, now) = (Model::open(&paths[0], None).unwrap(), std::time::SystemTime::now());
+    let hours = |count: u64| Duration::from_secs(3600 * count);
+    for (shard, date) in [(0, now + hours(9)), (1, now - hours(1)), (0, now + hours(8)), (0, now - hours(1))] {
+        File::options().write(true).open(&paths[shard]).unwrap().set_modified(date).unwrap();
+        assert_eq!([(); 2].map(|()| build(&model, folder.path()).1.reused), [false, true]);
+    }
+    assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 3);
+
+    let dates = build(&model, folder.path()).1.paths().next().unwrap().with_added_extension("dates");
+    fs::write(dates, "4102444800000000000\n4102444800000000000\n").unwrap();
+    for shard in paths {
+        let date = std::time::UNIX_EPOCH + Duration::from_secs(4_102_444_800);
+        File::options().write(true).open(shard).unwrap().set_modified(date).unwrap();
+    }
+    assert!(build(&model, folder.path()).1.reused);
+}
+
+#[test]
+fn what_a_killed_build_left_counts_as_free_and_is_removed() {
+    let folder = tempdir().unwrap();
+    let [left, foreign] = ["old.01234567.packAb12Cd.partial", "film.mkvAb12Cd.partial"].map(|n| folder.path().join(n));
+    [&left, &foreign].into_iter().for_each(|path| fs::write(path, vec![1; 1 << 20]).unwrap());
+    assert_eq!(pack::abandoned_bytes(folder.path()) >> 20, 1);
+    built(&Gguf::model(), folder.path());
+    assert!(!left.exists() && foreign.exists());
 }
 
 #[test]
@@ -245,6 +284,28 @@ fn an_unfinished_download_is_named_at_every_build() {
             let (_, packs) = build(&model, folder.path());
             assert_eq!((packs.reused, packs.warnings.len()), (reused, 1));
             assert!(packs.warnings[0].contains(words), "{:?}", packs.warnings);
+        }
+    }
+}
+
+#[test]
+fn a_value_beyond_f16_is_named_for_a_gpu_at_every_build() {
+    const NAME: &str = "blk.0.ffn_up_exps.weight";
+    for (format, value, refused) in
+        [(WeightType::F32, 65_504f32, false), (WeightType::F32, -65_520.0, true), (WeightType::BF16, 65_536.0, true)]
+    {
+        let (folder, mut file) = (tempdir().unwrap(), Gguf::llama("llama", 384, 4));
+        let data = value.to_le_bytes()[4 - format.block().1 as usize..].into();
+        *file.tensor(NAME) = Tensor { data, ..Tensor::hollow(format, &[64, 96, 4]) };
+        let path = file.write(folder.path(), "model.gguf");
+        let model = Model::open(&path, None).unwrap();
+        for reused in [false, true] {
+            let packs = pack::prepare(&model, folder.path(), &|_| {}).unwrap();
+            assert_eq!(packs.reused, reused);
+            match refused {
+                true => assert_bad_file(packs.check_f16_range(&model), &path, &format!("{NAME} has a value beyond")),
+                false => packs.check_f16_range(&model).unwrap(),
+            }
         }
     }
 }

@@ -103,7 +103,7 @@ impl Flow<'_> {
     fn read(&mut self, access: &Access, now: Moment) -> Verdict {
         let buffer = &self.scope.plan.buffers[access.buffer.index()];
         // A chunk reads only the slots that none of its scratch covers, and writes none.
-        let steady = matches!(buffer.role, Role::Slots { .. }) && self.scope.program.kind == ProgramKind::Chunk;
+        let steady = matches!(buffer.role, Role::Slots { .. }) && self.scope.program.kind == ProgramKind::Prefill;
         if steady || matches!(buffer.role, Role::Weight(_)) {
             return Ok(());
         }

@@ -2,8 +2,8 @@
 
 use super::{Scope, Verdict, VerifyError};
 use crate::abi::{Control, MAX_ARGUMENTS};
-use crate::cubin::{self, CubinError};
-use crate::{Access, Device, Kernel, Launch, ProgramKind, Rule};
+use crate::cubin;
+use crate::{Access, Device, Kernel, Launch, Rule};
 
 const GRID_LIMITS: [(char, u64); 3] = [('x', (1 << 31) - 1), ('y', 65_535), ('z', 65_535)];
 const THREADS_PER_BLOCK: u32 = 1024;
@@ -12,8 +12,10 @@ const REGISTERS_PER_BLOCK: u32 = 65_536;
 const LOCAL_BYTES_PER_THREAD: u32 = 512 << 10;
 const FIRST_WITH_DEPENDENT_LAUNCH: u32 = 90;
 
-pub(super) fn check_kernel(kernel: &Kernel) -> Verdict {
-    check_image(kernel)?;
+pub(super) fn check_kernel(kernel: &Kernel, has_cubin: bool) -> Verdict {
+    if has_cubin {
+        check_image(kernel)?;
+    }
     let (threads, registers, local) = (kernel.threads, kernel.resources.registers, kernel.resources.local_bytes);
     require!(
         (1..=THREADS_PER_BLOCK).contains(&threads) && threads % 32 == 0,
@@ -49,8 +51,6 @@ fn check_image(kernel: &Kernel) -> Verdict {
             );
             Ok(())
         }
-        // A driver would compile PTX, but refuses machine code of another kind, such as the test emulator's.
-        Err(CubinError::NotACubin) if cubin::is_elf(&kernel.image) => Ok(()),
         Err(error) => Err(VerifyError { rule: Rule::Structure, message: error.to_string() }),
     }
 }
@@ -75,18 +75,14 @@ pub(super) fn check_launch(scope: Scope, device: &Device, launch: &Launch, acces
     let limit = device.shared_bytes_per_block;
     require!(shared <= limit.into(), Limit, "kernel {name} uses {shared} shared bytes a block, of {limit}");
     require!(
-        !launch.early || device.arch.min(device.cubin_arch) >= FIRST_WITH_DEPENDENT_LAUNCH,
+        !launch.dependent || device.arch.min(device.cubin_arch) >= FIRST_WITH_DEPENDENT_LAUNCH,
         Order,
         "kernel {name} starts early, and before sm_{FIRST_WITH_DEPENDENT_LAUNCH} it cannot wait for the one ahead"
     );
 
     for (count, (axis, limit)) in launch.grid.into_iter().zip(GRID_LIMITS) {
         require!(count.divisor > 0, Structure, "its grid's {axis} has a divisor of 0");
-        require!(
-            count.per_token == 0 || scope.program.kind == ProgramKind::Chunk,
-            Limit,
-            "its grid's {axis} varies in a graph"
-        );
+        require!(count.per_token == 0 || !scope.program.kind.is_graph(), Limit, "its grid's {axis} varies in a graph");
         let (least, most) = (count.at(1), count.at(scope.program.capacity));
         require!(
             least >= 1 && most <= limit,
@@ -98,11 +94,11 @@ pub(super) fn check_launch(scope: Scope, device: &Device, launch: &Launch, acces
     require!(traffic.span > 0 && traffic.fixed < 1 << 62, Structure, "its traffic, {traffic:?}, is out of range");
 
     require!(accesses.len() <= MAX_ARGUMENTS, Limit, "it has {} arguments, of {MAX_ARGUMENTS}", accesses.len());
-    let control = size_of::<Control>() as u64;
+    let (alignment, bytes) = (size_of::<Control>() as u64, scope.plan.abi.control_bytes(scope.program.capacity));
     require!(
-        accesses.first().is_some_and(|first| first.extent.fixed >= control && first.offset % control == 0),
+        accesses.first().is_some_and(|first| first.extent.fixed >= bytes && first.offset % alignment == 0),
         Structure,
-        "its first argument is not a control record"
+        "its first argument is not a control record with its rows"
     );
     Ok(())
 }

@@ -1,7 +1,7 @@
-//! Arenas, buffers, ports and budgets: all that holds whichever program runs.
+//! Arenas, buffers and ports: all that holds whichever program runs.
 
-use super::{Verdict, buffer, place, tiers};
-use crate::abi::{Control, Fault, MAX_WINDOW, Shortlist};
+use super::{Verdict, buffer, offload, place};
+use crate::abi::{Fault, TopK};
 use crate::{Arena, BUFFER_ALIGNMENT, Buffer, Contents, HASH_PIECE_BYTES, Place, Plan, Role, WeightFile};
 
 pub(super) fn check(plan: &Plan) -> Verdict {
@@ -19,11 +19,10 @@ pub(super) fn check(plan: &Plan) -> Verdict {
         check_buffer(plan, buffer).map_err(|error| error.within(format!("buffer {}", buffer.name)))?;
     }
     for buffer in &plan.buffers {
-        tiers::check_slots(plan, buffer).map_err(|error| error.within(format!("buffer {}", buffer.name)))?;
+        offload::check_slots(plan, buffer).map_err(|error| error.within(format!("buffer {}", buffer.name)))?;
     }
     check_lasting_buffers_apart(plan)?;
-    check_ports(plan)?;
-    check_budgets(plan)
+    check_ports(plan)
 }
 
 fn file(plan: &Plan, index: u32) -> Verdict<&WeightFile> {
@@ -53,7 +52,7 @@ fn check_buffer(plan: &Plan, buffer: &Buffer) -> Verdict {
     require!(end <= arena.bytes.into(), Bounds, "it ends at byte {end} of {}, which has {}", arena.name, arena.bytes);
 
     let mapped = matches!(arena.place, Place::Mapped { .. });
-    let in_shard = mapped && matches!(&buffer.role, Role::Weight(contents) if contents.hashes.is_empty());
+    let in_shard = mapped && matches!(&buffer.role, Role::Weight(contents) if contents.in_place);
     require!(
         in_shard || offset % BUFFER_ALIGNMENT == 0,
         Bounds,
@@ -61,17 +60,25 @@ fn check_buffer(plan: &Plan, buffer: &Buffer) -> Verdict {
     );
     match buffer.role {
         Role::Weight(ref contents) => return check_weight(plan, buffer, contents),
-        Role::PerPosition { bytes: record, span } => {
-            require!(record > 0 && span > 0, Role, "it keeps {record} bytes for every {span} positions");
-            let needed = u64::from(record) * u64::from(plan.model.context / span);
-            require!(bytes >= needed, Role, "it has {bytes} bytes, and {} positions need {needed}", plan.model.context);
+        Role::PerPosition { bytes: entry, span } => {
+            require!(entry > 0 && span > 0, Role, "it keeps {entry} bytes for every {span} positions");
+            let needed = u64::from(entry) * u64::from(plan.model.pool / span);
+            require!(bytes >= needed, Role, "it has {bytes} bytes, and {} positions need {needed}", plan.model.pool);
         }
         Role::Directory { of } => {
             let listed = super::buffer(plan, of)?;
             let per_position = matches!(listed.role, Role::PerPosition { .. });
-            require!(per_position, Role, "it is a directory of {}, which has no records", listed.name);
+            require!(per_position, Role, "it is a directory of {}, which has no entries", listed.name);
         }
-        Role::Scratch | Role::Exchange | Role::Recurrent | Role::Slots { .. } => {}
+        Role::Recurrent => {
+            let sequences = plan.model.sequences;
+            require!(
+                bytes.is_multiple_of(sequences.into()),
+                Role,
+                "{sequences} sequences cannot share its {bytes} bytes"
+            );
+        }
+        Role::Scratch | Role::Exchange | Role::Slots { .. } => {}
     }
     require!(!mapped, Role, "it is not a weight, and its arena {} is a read-only file", arena.name);
     Ok(())
@@ -90,6 +97,10 @@ fn check_weight(plan: &Plan, buffer: &Buffer, contents: &Contents) -> Verdict {
             contents.offset,
             contents.file
         );
+    }
+    if contents.in_place {
+        let mapped = matches!(place(plan, buffer), Place::Mapped { .. });
+        require!(mapped, Role, "it is read in place, and its arena is not its file");
         if contents.hashes.is_empty() {
             return Ok(());
         }
@@ -110,7 +121,7 @@ fn check_lasting_buffers_apart(plan: &Plan) -> Verdict {
         for &buffer in arena {
             for earlier in furthest.into_iter().flatten() {
                 require!(
-                    end(earlier) <= buffer.offset || tiers::may_share(&earlier.role, &buffer.role),
+                    end(earlier) <= buffer.offset || offload::may_share(&earlier.role, &buffer.role),
                     Overlap,
                     "buffer {} starts at byte {}, before {} ends at byte {}",
                     buffer.name,
@@ -129,12 +140,13 @@ fn check_lasting_buffers_apart(plan: &Plan) -> Verdict {
 }
 
 fn check_ports(plan: &Plan) -> Verdict {
-    let (ports, rows) = (&plan.ports, u64::from(MAX_WINDOW));
+    let (ports, rows) = (&plan.ports, u64::from(plan.logit_rows()));
+    let most_rows = plan.programs.iter().map(|program| program.capacity).max().unwrap_or(0);
     let table = [
-        ("control", ports.control, size_of::<Control>() as u64),
-        ("history", ports.history, 4 * u64::from(plan.model.context)),
+        ("control", ports.control, plan.abi.control_bytes(most_rows)),
+        ("history", ports.history, 4 * u64::from(plan.model.pool)),
         ("fault", ports.fault, size_of::<Fault>() as u64),
-        ("shortlists", ports.shortlists, rows * size_of::<Shortlist>() as u64),
+        ("top-k", ports.top_k, rows * size_of::<TopK>() as u64),
         ("logits", ports.logits, rows * 4 * u64::from(plan.model.vocabulary)),
         ("conversations", ports.conversations, 0),
     ];
@@ -158,28 +170,4 @@ fn check_ports(plan: &Plan) -> Verdict {
         require!(reachable, Owner, "the {name} port cannot be in {:?} memory", place(plan, port));
     }
     Ok(())
-}
-
-fn check_budgets(plan: &Plan) -> Verdict {
-    let within = |what: &str, planned: u64, budget: u64| {
-        // A saturated sum is past every budget.
-        require!(
-            planned <= budget && planned < u64::MAX,
-            Budget,
-            "{what}: {planned} bytes are planned, and the budget is {budget}"
-        );
-        Ok(())
-    };
-    let host = &plan.target.host;
-    let mut host_pool = plan.host_bytes();
-    for (index, device) in (0..).zip(&plan.target.devices) {
-        let mut planned = plan.device_bytes(index);
-        if device.unified {
-            host_pool = host_pool.saturating_add(planned);
-            planned = host_pool;
-        }
-        within(&format!("GPU {index} ({})", device.name), planned, device.budget_bytes)?;
-    }
-    within("host memory", host_pool, host.budget_bytes)?;
-    within("pinned memory", plan.pinned_bytes(), host.pinned_budget_bytes)
 }

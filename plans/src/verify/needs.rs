@@ -1,261 +1,171 @@
-//! The least that each operation touches, worked out from its definition in [`crate::op`].
-//!
-//! A GPU kernel is checked against its declaration when it runs as `--checked`. A host step has no such build, so its
-//! declaration is checked against this.
+//! What an operation needs of its buffers, and whether its steps together declare that much.
 
-use super::{Scope, Verdict, buffer};
-use crate::abi::{self, MAX_WINDOW};
-use crate::op::*;
-use crate::{Access, BufferId, Mode, Role};
+use super::{Scope, Verdict, buffer, operations};
+use crate::op::{Matrix, Op, Projection, Residual, Routed, Shape, Update};
+use crate::{Access, Buffer, BufferId, Mode, Role, Step};
 
-/// Every buffer exists, and every size that an operation derives in 32 bits fits them.
+/// Every buffer exists and has the role that its use implies, and every size that is derived in 32 bits fits them.
 pub(super) fn check_operation(scope: Scope, op: &Op) -> Verdict {
-    for need in needs(op) {
-        let buffer = buffer(scope.plan, need.buffer)?;
-        let bytes = match need.size {
-            Size::Weight(_) => {
-                require!(matches!(buffer.role, Role::Weight(_)), Role, "{} is not a weight", buffer.name);
+    let (Needs(needs), model) = (operations::needs(op), &scope.plan.model);
+    for need in &needs {
+        let Buffer { name, role, bytes: held, .. } = buffer(scope.plan, need.buffer)?;
+        let bytes = match need.extent {
+            Extent::Weight(_) => {
+                require!(matches!(role, Role::Weight(_)), Role, "{name} is not a weight");
                 continue;
             }
-            Size::Fixed(bytes) | Size::PerToken(bytes) | Size::PerSpan(bytes, _) => bytes,
+            Extent::PerSequence(bytes) => {
+                // The runtime finds a sequence's state by the buffer's size, and a kernel by the operation's.
+                let all = bytes!(bytes, model.sequences);
+                require!(*role == Role::Recurrent, Role, "{name} holds state, and its role does not say so");
+                require!(*held == all, Role, "{name} has {held} bytes, and its sequences take {all}");
+                all
+            }
+            Extent::Fixed(bytes) | Extent::PerRow(bytes) | Extent::PerSpan(bytes, _) => bytes,
         };
-        require!(
-            bytes <= u32::MAX.into(),
-            Wrap,
-            "a record of {} has {bytes} bytes, more than 32 bits count",
-            buffer.name
-        );
+        require!(bytes <= u32::MAX.into(), Wrap, "an entry of {name} has {bytes} bytes, more than 32 bits count");
+    }
+    if let Op::TopK(op) = op {
+        let (ranked, logits) = (op.vocabulary, model.vocabulary);
+        require!(ranked == logits, Operation, "it ranks {ranked} logits, and the model has {logits}");
+    }
+    let listed = op.operands().into_iter().all(|operand| needs.iter().any(|need| need.buffer == operand.buffer));
+    require!(listed, Operation, "it has an operand that the verifier does not know; please report this");
+    Ok(())
+}
+
+/// An operation's launches share its work, so they are judged together.
+pub(super) fn check_program(scope: Scope) -> Verdict {
+    let mut steps_of = vec![Vec::new(); scope.program.operations.len()];
+    for step in &scope.program.steps {
+        step.operation.iter().for_each(|&index| steps_of[index as usize].push(step));
+    }
+    for (index, (operation, steps)) in scope.program.operations.iter().zip(steps_of).enumerate() {
+        check_covered(scope, &operation.op, &steps)
+            .map_err(|error| error.within(format!("operation {index} ({})", operation.name)))?;
     }
     Ok(())
 }
 
-pub(super) fn check_declared(scope: Scope, op: &Op, accesses: &[Access]) -> Verdict {
-    for Need { buffer, mode, size } in needs(op) {
-        let covers = |access: &Access| {
-            let enough = match size {
-                Size::Weight(bytes) | Size::Fixed(bytes) => access.extent.fixed >= bytes,
-                Size::PerToken(bytes) => u64::from(access.extent.per_token) >= bytes,
-                Size::PerSpan(bytes, span) => u64::from(access.extent.per_span) >= bytes && access.extent.span == span,
-            };
-            access.buffer == buffer
-                && access.offset == 0
-                && (access.mode == mode || access.mode == Mode::Update)
-                && enough
+pub(super) fn check_covered(scope: Scope, op: &Op, steps: &[&Step]) -> Verdict {
+    for Need { buffer, mode, extent } in operations::needs(op).0 {
+        let accesses = || steps.iter().flat_map(|step| &step.accesses).filter(|access| access.buffer == buffer);
+        let declares = |mode: Mode| {
+            let suiting = || accesses().filter(|access| [mode, Mode::Update].contains(&access.mode));
+            match extent {
+                Extent::Weight(bytes) => covered_in_pieces(suiting()) >= bytes,
+                _ => suiting().any(|access| covers(scope, access, extent)),
+            }
         };
         let name = &scope.plan.buffers[buffer.index()].name;
-        require!(accesses.iter().any(covers), Operation, "it does not declare its {mode:?} of {name}: {size:?} bytes");
+        require!(declares(mode), Operation, "no step of it declares its {mode:?} of {name}: {extent:?} bytes");
     }
     Ok(())
+}
+
+/// How far from the start the accesses reach without a gap. A chunk takes offloaded experts group by group.
+fn covered_in_pieces<'a>(accesses: impl Iterator<Item = &'a Access>) -> u64 {
+    let reach = |end: u64, access: &Access| match access.offset <= end {
+        true => end.max(access.offset.saturating_add(access.extent.fixed)),
+        false => end,
+    };
+    accesses.fold(0, reach)
+}
+
+fn covers(scope: Scope, access: &Access, needed: Extent) -> bool {
+    let crate::Extent { fixed, per_token, per_span, span } = access.extent;
+    access.offset == 0
+        && match needed {
+            Extent::Weight(bytes) | Extent::Fixed(bytes) => fixed >= bytes,
+            Extent::PerSequence(bytes) => fixed >= bytes!(bytes, scope.plan.model.sequences),
+            // Both sides are linear in the row count, so the ends decide.
+            Extent::PerRow(bytes) => [1, scope.program.capacity]
+                .into_iter()
+                .all(|rows| fixed.saturating_add(bytes!(per_token, rows)) >= bytes!(bytes, rows)),
+            Extent::PerSpan(bytes, needed_span) => u64::from(per_span) >= bytes && span == needed_span,
+        }
 }
 
 struct Need {
     buffer: BufferId,
     mode: Mode,
-    size: Size,
+    extent: Extent,
 }
 
+/// In bytes.
 #[derive(Clone, Copy, Debug)]
-enum Size {
+pub(super) enum Extent {
+    /// A lower bound.
     Weight(u64),
     Fixed(u64),
-    PerToken(u64),
+    PerRow(u64),
+    PerSequence(u64),
     PerSpan(u64, u32),
 }
 
-const HALF: u64 = 2;
-const WORD: u64 = 4;
+pub(super) const HALF: u64 = 2;
+pub(super) const WORD: u64 = 4;
 
-fn product(factors: &[u64]) -> u64 {
-    factors.iter().copied().fold(1, u64::saturating_mul)
-}
-
+/// A product that saturates.
 macro_rules! bytes {
-    ($($factor:expr),+) => { product(&[$(u64::from($factor)),+]) };
+    ($($factor:expr),+) => { 1u64$(.saturating_mul(u64::from($factor)))+ };
 }
+pub(super) use bytes;
 
 /// Repacking is lossless, so a matrix is no smaller than in its GGUF file.
 fn matrix_bytes(shape: Shape) -> u64 {
     bytes!(shape.rows, shape.format.row_bytes(shape.columns))
 }
 
-fn row_bytes(residual: Residual) -> u64 {
+pub(super) fn expert_bytes(routed: &Routed) -> u64 {
+    [routed.gate, routed.up, routed.down].map(matrix_bytes).into_iter().fold(0, u64::saturating_add)
+}
+
+pub(super) fn row_bytes(residual: Residual) -> u64 {
     bytes!(WORD, residual.streams, residual.width)
 }
 
-fn ring_length(history: u64) -> u64 {
-    history + u64::from(MAX_WINDOW)
-}
-
-fn needs(op: &Op) -> Vec<Need> {
-    let mut needs = Needs(Vec::new());
-    match op {
-        Op::Embed(op) => {
-            needs.add(op.history, Mode::Read, Size::PerSpan(WORD, 1));
-            needs.matrices([op.table]);
-            needs.output(op.output.buffer, row_bytes(op.output));
-        }
-        Op::Norm(op) => {
-            needs.input(op.input.buffer, row_bytes(op.input));
-            needs.weights([op.gain], row_bytes(op.input));
-            needs.output(op.output, bytes!(HALF, op.input.streams, op.input.width));
-        }
-        Op::Mix(op) => {
-            needs.input(op.input.buffer, row_bytes(op.input));
-            needs.weights([op.gain], row_bytes(op.input));
-            needs.matrices([op.down, op.up]);
-            needs.products(op.inject.as_slice());
-            needs.output(op.output, bytes!(HALF, op.input.width));
-        }
-        Op::Project(op) => {
-            needs.input(op.input, bytes!(HALF, op.products[0].matrix.shape.columns));
-            needs.products(&op.products);
-        }
-        Op::ProjectAdd(op) => {
-            needs.input(op.input, bytes!(HALF, op.matrix.shape.columns));
-            needs.matrices([op.matrix]);
-            needs.update(op.update);
-        }
-        Op::DeltaNet(op) => needs.delta_net(op),
-        Op::Attention(op) => needs.attention(op),
-        Op::FeedForward(op) => needs.feed_forward(op),
-        Op::NgramGather(op) => {
-            needs.add(op.history, Mode::Read, Size::PerSpan(WORD, 1));
-            needs.weights([op.table], bytes!(op.rows, op.format.row_bytes(op.row_width)));
-            needs.weights(op.table_scale, WORD);
-            needs.output(op.output, bytes!(HALF, op.heads.len() as u64, op.row_width));
-        }
-        Op::NgramAdd(op) => {
-            let row = row_bytes(op.residual);
-            needs.add(op.residual.buffer, Mode::Update, Size::PerToken(row));
-            needs.input(op.keys, row);
-            needs.input(op.value, bytes!(WORD, op.residual.width));
-            needs.weights([op.key_gain, op.query_gain, op.convolution_gain], row);
-            needs.weights([op.convolution], bytes!(row, op.taps));
-            needs.state(op.recent, bytes!(row, ring_length(bytes!(op.taps - 1, op.dilation))));
-        }
-        Op::Pick(op) => {
-            needs.add(op.input, Mode::Read, Size::Fixed(bytes!(op.rows, row_bytes(op.output))));
-            needs.output(op.output.buffer, row_bytes(op.output));
-        }
-        Op::Shortlist(op) => {
-            needs.input(op.logits, bytes!(WORD, op.vocabulary));
-            needs.output(op.output, size_of::<abi::Shortlist>() as u64);
-        }
-        Op::DraftInput(op) => {
-            let row = row_bytes(op.output);
-            needs.add(op.history, Mode::Read, Size::PerSpan(WORD, 1));
-            needs.matrices([op.table, op.matrix]);
-            needs.weights([op.embedding_gain], bytes!(WORD, op.output.width));
-            needs.weights([op.hidden_gain], row);
-            needs.add(op.recent, Mode::Read, Size::Fixed(bytes!(HIDDEN_RING_LENGTH, row)));
-            op.hidden.iter().for_each(|&hidden| needs.input(hidden, row));
-            needs.output(op.output.buffer, row);
-        }
-        Op::KeepHidden(op) => {
-            needs.input(op.input.buffer, row_bytes(op.input));
-            needs.state(op.recent, bytes!(HIDDEN_RING_LENGTH, row_bytes(op.input)));
-        }
-    }
-    needs.0
-}
-
-struct Needs(Vec<Need>);
+#[derive(Default)]
+pub(super) struct Needs(Vec<Need>);
 
 impl Needs {
-    fn add(&mut self, buffer: BufferId, mode: Mode, size: Size) {
-        self.0.push(Need { buffer, mode, size });
+    pub fn add(&mut self, buffer: BufferId, mode: Mode, extent: Extent) {
+        self.0.push(Need { buffer, mode, extent });
     }
 
-    fn input(&mut self, buffer: BufferId, bytes: u64) {
-        self.add(buffer, Mode::Read, Size::PerToken(bytes));
+    pub fn input(&mut self, buffer: BufferId, bytes: u64) {
+        self.add(buffer, Mode::Read, Extent::PerRow(bytes));
     }
 
-    fn output(&mut self, buffer: BufferId, bytes: u64) {
-        self.add(buffer, Mode::Write, Size::PerToken(bytes));
+    pub fn output(&mut self, buffer: BufferId, bytes: u64) {
+        self.add(buffer, Mode::Write, Extent::PerRow(bytes));
     }
 
-    fn state(&mut self, buffer: BufferId, bytes: u64) {
-        self.add(buffer, Mode::Update, Size::Fixed(bytes));
+    pub fn state(&mut self, buffer: BufferId, bytes: u64) {
+        self.add(buffer, Mode::Update, Extent::PerSequence(bytes));
     }
 
-    fn weights(&mut self, buffers: impl IntoIterator<Item = BufferId>, bytes: u64) {
-        buffers.into_iter().for_each(|buffer| self.add(buffer, Mode::Read, Size::Weight(bytes)));
+    pub fn history(&mut self, buffer: BufferId) {
+        self.add(buffer, Mode::Read, Extent::PerSpan(WORD, 1));
     }
 
-    fn matrices(&mut self, matrices: impl IntoIterator<Item = Matrix>) {
+    pub fn weights(&mut self, buffers: impl IntoIterator<Item = BufferId>, bytes: u64) {
+        buffers.into_iter().for_each(|buffer| self.add(buffer, Mode::Read, Extent::Weight(bytes)));
+    }
+
+    pub fn matrices(&mut self, matrices: impl IntoIterator<Item = Matrix>) {
         matrices.into_iter().for_each(|matrix| self.weights([matrix.buffer], matrix_bytes(matrix.shape)));
     }
 
-    fn products(&mut self, products: &[Product]) {
-        self.matrices(products.iter().map(|product| product.matrix));
-        products.iter().for_each(|product| self.output(product.output, bytes!(WORD, product.matrix.shape.rows)));
+    pub fn projections(&mut self, projections: &[Projection]) {
+        for &Projection { matrix, output } in projections {
+            self.matrices([matrix]);
+            self.output(output, bytes!(WORD, matrix.shape.rows));
+        }
     }
 
-    fn update(&mut self, update: Update) {
-        self.add(update.residual.buffer, Mode::Update, Size::PerToken(row_bytes(update.residual)));
+    pub fn update(&mut self, update: Update) {
+        self.add(update.residual.buffer, Mode::Update, Extent::PerRow(row_bytes(update.residual)));
         update.weights.iter().for_each(|&weights| self.input(weights, bytes!(WORD, update.residual.streams)));
     }
-
-    fn delta_net(&mut self, op: &DeltaNet) {
-        let mixed = bytes!(WORD, 2 * u64::from(op.key_heads) + u64::from(op.value_heads), op.head_width);
-        let journal_words = 4 + u64::from(MAX_WINDOW) * (2 * u64::from(op.head_width) + 4);
-        self.input(op.mixed, mixed);
-        self.input(op.gate, bytes!(WORD, op.value_heads, op.head_width));
-        self.input(op.alpha, bytes!(WORD, op.value_heads));
-        self.input(op.beta, bytes!(WORD, op.value_heads));
-        self.weights([op.convolution], bytes!(mixed, op.taps));
-        self.weights([op.decay_rate, op.decay_bias], bytes!(WORD, op.value_heads));
-        self.weights([op.gain], bytes!(WORD, op.head_width));
-        self.state(op.recent, bytes!(mixed, ring_length(u64::from(op.taps - 1))));
-        self.state(op.state, bytes!(WORD, op.value_heads, op.head_width, op.head_width));
-        self.state(op.journal, bytes!(WORD, op.value_heads, journal_words));
-        self.output(op.output, bytes!(HALF, op.value_heads, op.head_width));
-    }
-
-    fn attention(&mut self, op: &Attention) {
-        let (head, width) = (bytes!(WORD, op.head_width), u64::from(op.head_width));
-        let cached_row = match op.format {
-            KvFormat::F16 => HALF * width,
-            KvFormat::Int8 => (width + HALF * width / 32).next_multiple_of(16),
-            KvFormat::Q4 => (width / 2 + HALF * width / 32).next_multiple_of(4),
-        };
-        self.input(op.keys, bytes!(op.kv_heads, head));
-        self.input(op.values, bytes!(op.kv_heads, head));
-        self.weights(op.key_gain, head);
-        self.weights(op.rope.factors, bytes!(WORD, op.rope.width / 2));
-        self.add(op.cache, Mode::Update, Size::PerSpan(bytes!(2u32, op.kv_heads, cached_row), 1));
-        let indexer_head = op.indexer.as_ref().map_or(0, |indexer| bytes!(WORD, indexer.width));
-        if let Some(indexer) = &op.indexer {
-            self.input(indexer.raw_keys, indexer_head);
-            self.weights([indexer.gain], indexer_head);
-            self.state(indexer.recent, bytes!(indexer_head, ring_length(u64::from(indexer.block - 1))));
-            self.add(indexer.block_keys, Mode::Update, Size::PerSpan(bytes!(HALF, indexer.width), indexer.block));
-        }
-        let Some(queries) = &op.queries else { return };
-        self.input(queries.input, bytes!(queries.heads, 1 + u32::from(queries.gated), head));
-        self.weights(queries.gain, head);
-        self.output(queries.output, bytes!(HALF, queries.heads, width));
-        if let Some(selection) = &queries.selection {
-            self.input(selection.queries, bytes!(selection.heads, indexer_head));
-            self.weights([selection.gain], indexer_head);
-            self.output(selection.blocks, bytes!(WORD, selection.kept));
-        }
-    }
-
-    fn feed_forward(&mut self, op: &FeedForward) {
-        self.input(op.input, bytes!(HALF, op.update.residual.width));
-        if let Some(routed) = &op.routed {
-            self.matrices([routed.router]);
-            self.weights([routed.experts], bytes!(routed.router.shape.rows, expert_bytes(routed)));
-            self.output(routed.chosen, bytes!(WORD, routed.used));
-        }
-        if let Some(dense) = &op.dense {
-            self.matrices([dense.gate, dense.up, dense.down].into_iter().chain(dense.output_gate));
-        }
-        self.update(op.update);
-    }
-}
-
-pub(super) fn expert_bytes(routed: &Routed) -> u64 {
-    [routed.gate, routed.up, routed.down].map(matrix_bytes).into_iter().fold(0, u64::saturating_add)
 }

@@ -41,8 +41,8 @@ fn check_attention(scope: Scope, index: usize, op: &Attention, pools: &mut Pools
     let (directory, pool) = (buffer(plan, paging.directory)?, buffer(plan, paging.pool)?);
     require!(directory.role == Role::Directory { of: op.cache }, Stale, "{} does not list {name}", directory.name);
     require!(pool.role == Role::Exchange, Stale, "{} does not last from run to run", pool.name);
-    let (pages, blocks) = (u128::from(paging.pages), u128::from(plan.model.context).div_ceil(block));
-    let page_bytes = block * u128::from(op.record_bytes());
+    let (pages, blocks) = (u128::from(paging.pages), u128::from(plan.model.pool).div_ceil(block));
+    let page_bytes = block * u128::from(op.entry_bytes());
     let cache = &plan.buffers[op.cache.index()];
     for (buffer, needed) in
         [(directory, 4 * (blocks + 2 * pages + 2)), (pool, pages * page_bytes), (cache, blocks * page_bytes)]
@@ -50,7 +50,7 @@ fn check_attention(scope: Scope, index: usize, op: &Attention, pools: &mut Pools
         require!(needed <= buffer.bytes.into(), Bounds, "{} has {} bytes of {needed}", buffer.name, buffer.bytes);
     }
 
-    let stages = scope.program.kind == ProgramKind::Chunk && op.queries.is_some();
+    let stages = scope.program.kind == ProgramKind::Prefill && op.queries.is_some();
     require!(paging.staged.is_some() == stages, Operation, "a chunk with queries stages {name}, and nothing else does");
     let Some(staged) = paging.staged else { return Ok(()) };
     let first = scope.program.steps.iter().find(|step| step.operation == Some(index as u32) && writes(step, staged));

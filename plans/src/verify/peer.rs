@@ -1,4 +1,4 @@
-//! Peer programs. They run in the middle of a window, so they must share nothing with it that either writes.
+//! Peer programs. They run in the middle of a decode step, so they must share nothing with it that either writes.
 
 use super::{Verdict, VerifyError, place};
 use crate::{Action, Buffer, ExpertStep, Mode, Place, Plan, Program, ProgramKind, Queue, Role, Rule};
@@ -17,9 +17,9 @@ pub(super) fn check(plan: &Plan) -> Verdict {
                 rest.devices.insert(device);
             }
             rest.buffers.extend(step.accesses.iter().map(|access| access.buffer.index()));
-            if step.action == Action::Experts(ExpertStep::Serve) {
-                let (slots, mailbox) = (&plan.buffers[step.accesses[1].buffer.index()], step.accesses[2].extent.fixed);
-                let served = rest.served.entry(step.accesses[0].buffer.index()).or_insert((&slots.role, 0));
+            if let Some(serve) = step.expert_accesses().filter(|_| step.action == Action::Experts(ExpertStep::Serve)) {
+                let (slots, mailbox) = (&plan.buffers[serve.slots.buffer.index()], serve.buffer.extent.fixed);
+                let served = rest.served.entry(serve.experts.buffer.index()).or_insert((&slots.role, 0));
                 served.1 = served.1.max(mailbox);
                 rest.most_tokens = rest.most_tokens.max(program.capacity);
             }
@@ -51,17 +51,22 @@ fn check_peer(plan: &Plan, program: &Program, rest: &Rest) -> Verdict {
         _ => None,
     };
     let needed = serves(&slots.role).map(|&(_, bytes)| bytes);
-    require!(needed.is_some(), Role, "no window asks for the experts that {} holds", slots.name);
+    require!(needed.is_some(), Role, "no decode step asks for the experts that {} holds", slots.name);
     require!(
         mailbox.role == Role::Exchange && Some(mailbox.bytes) >= needed,
         Bounds,
-        "its mailbox, {}, must be kept from run to run, and be as large as the window's",
+        "its mailbox, {}, must be kept from run to run, and be as large as the decode step's",
         mailbox.name
     );
-    let is_port = [plan.ports.history, plan.ports.fault, plan.ports.shortlists].contains(&mailbox_id);
+    let is_port = [plan.ports.history, plan.ports.fault, plan.ports.top_k].contains(&mailbox_id);
     let shared = is_port || rest.buffers.contains(&mailbox_id.index());
     require!(!shared, Order, "its mailbox, {}, has another use", mailbox.name);
-    require!(program.capacity >= rest.most_tokens, Structure, "its capacity is below a window's {}", rest.most_tokens);
+    require!(
+        program.capacity >= rest.most_tokens,
+        Structure,
+        "its capacity is below a decode step's {}",
+        rest.most_tokens
+    );
 
     for step in &program.steps {
         let own = matches!(step.queue, Queue::Gpu { device, stream: 0 }

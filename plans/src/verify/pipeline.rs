@@ -16,7 +16,7 @@ pub(super) fn check(scope: Scope) -> Verdict {
         return Ok(());
     }
     let (devices, count) = (scope.plan.target.devices.len(), steps.len());
-    require!(scope.program.kind == ProgramKind::Chunk, Structure, "it has stages, and only a chunk may");
+    require!(scope.program.kind == ProgramKind::Prefill, Structure, "it has stages, and only a chunk may");
     require!(stages.len() <= devices, Structure, "it has {} stages for {devices} GPUs", stages.len());
     let bounds: Vec<usize> = stages.iter().flat_map(|stage| [stage.start as usize, stage.end as usize]).collect();
     require!(

@@ -1,7 +1,7 @@
 //! Each step by itself: its queue, its action and what it declares.
 
-use super::{Scope, Verdict, VerifyError, buffer, launches, needs, place, tiers};
-use crate::{Access, Action, Buffer, Mode, Place, ProgramKind, Queue, Role, Rule, Step};
+use super::{Scope, Verdict, VerifyError, buffer, launches, needs, offload, place};
+use crate::{Access, Action, Buffer, Mode, Place, Queue, Role, Rule, Step};
 
 pub(super) fn check(scope: Scope, step: &Step) -> Verdict {
     let (devices, operations) = (&scope.plan.target.devices, &scope.program.operations);
@@ -21,12 +21,12 @@ pub(super) fn check(scope: Scope, step: &Step) -> Verdict {
     }
     match (&step.action, step.queue, step.operation) {
         (Action::Host, Queue::Host, Some(index)) => {
-            needs::check_declared(scope, &operations[index as usize].op, &step.accesses)
+            needs::check_covered(scope, &operations[index as usize].op, &[step])
         }
         (Action::Launch(launch), Queue::Gpu { device, .. }, _) => {
             launches::check_launch(scope, &devices[device as usize], launch, &step.accesses)
         }
-        (&Action::Experts(kind), ..) => tiers::check_step(scope, step, kind),
+        (&Action::Experts(kind), ..) => offload::check_step(scope, step, kind),
         (Action::Copy, ..) => check_copy(scope, &step.accesses),
         (Action::Signal { .. } | Action::Wait { .. }, ..) => {
             require!(step.accesses.is_empty(), Structure, "a signal or a wait touches no buffer");
@@ -62,7 +62,7 @@ fn check_access(scope: Scope, step: &Step, access: &Access) -> Verdict {
     require!(
         wide || length <= u32::MAX.into()
             || !matches!(step.action, Action::Launch(_))
-            || tiers::is_staging(scope, access.buffer),
+            || offload::is_staging(scope, access.buffer),
         Wrap,
         "it addresses {length} bytes of {name} with 32 bits"
     );
@@ -92,7 +92,7 @@ fn check_role(scope: Scope, access: &Access, buffer: &Buffer) -> Verdict {
     );
     require!(!matches!(buffer.role, Role::Weight(_)), Role, "it writes the weight {name}");
     let state = matches!(buffer.role, Role::PerPosition { .. } | Role::Recurrent);
-    require!(!state || scope.program.kind != ProgramKind::Head, Role, "it writes {name}, and a head changes no state");
+    require!(!state || !scope.is_stateless(), Role, "it writes {name}, and a head or an encoder changes no state");
     Ok(())
 }
 

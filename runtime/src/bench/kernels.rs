@@ -5,8 +5,9 @@ use crate::executor::Run;
 use serde::Serialize;
 use std::collections::BTreeMap;
 use std::fmt;
+use std::hash::{DefaultHasher, Hash, Hasher};
 use strata_command::Table;
-use strata_plan::{Action, Device, Plan};
+use strata_plan::{Action, Device, Plan, Resources};
 
 /// All in microseconds.
 pub struct StepTimes {
@@ -47,6 +48,11 @@ struct Row {
     tflop_per_s: Option<f64>,
     /// The larger of the shares of memory bandwidth and of arithmetic.
     ceiling_share: Option<f64>,
+    /// The most for a thread, in any of its kernels. Spills go to local memory.
+    registers: u32,
+    local_bytes: u32,
+    /// Of the machine code and grids, so that the profiles of two plans show which kernels differ.
+    launch_hash: String,
 }
 
 #[derive(Clone, Default)]
@@ -57,6 +63,8 @@ struct Sample {
     marginal: Option<f64>,
     bytes: f64,
     flops: f64,
+    resources: Resources,
+    launch_hash: u64,
 }
 
 /// Dense f16 products with f32 sums. Plans do not record it, so it is a typical figure for a multiprocessor.
@@ -72,17 +80,29 @@ fn peak_teraflops(device: &Device) -> f64 {
     each * f64::from(device.multiprocessors)
 }
 
+fn hash(value: impl Hash) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    value.hash(&mut hasher);
+    hasher.finish()
+}
+
 impl Profile {
-    pub fn new(plan: &Plan, depth: u32, run: Run, times: &StepTimes) -> Self {
-        let (program, control) = (&plan.programs[run.program], run.control);
+    pub fn new(plan: &Plan, depth: u32, run: &Run, times: &StepTimes) -> Self {
+        let (program, control) = (&plan.programs[run.program()], run.control());
+        let images: Vec<_> = plan.kernels.iter().map(|kernel| hash(&kernel.image)).collect();
         let samples = program.steps.iter().enumerate().map(|(index, step)| {
             let timed = Sample { alone: times.alone[index], marginal: times.marginal[index], ..Sample::default() };
             match (&step.action, step.operation) {
                 (Action::Launch(launch), _) => Sample {
                     name: plan.kernels[launch.kernel as usize].name.clone(),
                     variant: plan.kernels[launch.kernel as usize].variant.clone(),
-                    bytes: launch.traffic.at(control.position, control.tokens) as f64,
+                    bytes: launch.traffic.at(control.start, control.tokens) as f64,
                     flops: launch.flops_per_token as f64 * f64::from(control.tokens),
+                    resources: plan.kernels[launch.kernel as usize].resources,
+                    launch_hash: hash((
+                        images[launch.kernel as usize],
+                        launch.grid.map(|count| count.at(control.tokens)),
+                    )),
                     ..timed
                 },
                 (Action::Host, Some(operation)) => {
@@ -152,6 +172,9 @@ fn rows(samples: &[Sample], by_variant: bool, device: Option<&Device>) -> Vec<Ro
             gb_per_s: gigabytes.map(f64::round),
             tflop_per_s: teraflops.map(|rate| rounded(rate, 1)),
             ceiling_share: share.map(|share| rounded(share, 3)),
+            registers: group.iter().map(|sample| sample.resources.registers).max().unwrap_or(0),
+            local_bytes: group.iter().map(|sample| sample.resources.local_bytes).max().unwrap_or(0),
+            launch_hash: format!("{:016x}", hash(group.iter().map(|sample| sample.launch_hash).collect::<Vec<_>>())),
         }
     };
     let mut rows: Vec<_> = groups.into_iter().map(row).collect();
@@ -201,6 +224,7 @@ mod tests {
             marginal,
             bytes: 3e6,
             flops: 0.0,
+            ..Sample::default()
         };
         let samples = with_estimates(vec![
             sample("product", "a", 5.0, Some(2.0)),

@@ -4,15 +4,15 @@ use super::kernels::{Profile, StepTimes};
 use super::{Options, next_tokens, print, read_prompt};
 use crate::driver::Event;
 use crate::executor::{Executor, Run, launch_graph};
-use crate::gpus::Lane;
+use crate::gpu_stream::GpuStream;
 use crate::session::Session;
-use crate::{Error, Result, stream};
+use crate::{Error, Result, random_tokens};
 use std::time::Instant;
 use strata_generate::Model;
 use strata_plan::{Action, Program, ProgramKind, Queue, Role};
 
 const CHUNK_REPEATS: u32 = 2;
-pub const WINDOW_REPEATS: u32 = 15;
+pub const DECODE_REPEATS: u32 = 15;
 /// Prefixes are timed through this many layers, and again after the last. Deeper ones repeat them, with more noise.
 const SAMPLED_LAYERS: usize = 8;
 /// Zeroing this much keeps a fast GPU busy while the host issues one step, or launches one graph.
@@ -26,25 +26,25 @@ pub fn profile(session: &mut Session, options: &Options) -> Result<()> {
     read_prompt(session, capacities.chunk.min(options.depths[0]))?;
     for &depth in &options.depths {
         let tokens = capacities.chunk.min(depth);
-        if session.position() > depth - tokens {
-            session.reset()?;
+        if session.position(0) > depth - tokens {
+            session.reset(0)?;
         }
         read_prompt(session, depth - tokens)?;
-        let (position, chunk) = (session.position(), next_tokens(session, tokens));
+        let (position, chunk) = (session.position(0), next_tokens(session, 0, tokens));
         session.chunk(&chunk)?;
 
         let executor = &mut session.executor;
-        let mut subjects = vec![(ProgramKind::Window, depth, 1, WINDOW_REPEATS)];
+        let mut subjects = vec![(ProgramKind::Decode, depth, 1, DECODE_REPEATS)];
         subjects.extend(
-            options.window.filter(|&window| window > 1).map(|w| (ProgramKind::Window, depth, w, WINDOW_REPEATS)),
+            options.window.filter(|&window| window > 1).map(|w| (ProgramKind::Decode, depth, w, DECODE_REPEATS)),
         );
-        subjects.extend(capacities.drafts.then_some((ProgramKind::Draft, depth, 1, WINDOW_REPEATS)));
-        // Reading the chunk again leaves a state that is wrong but as costly as any, and the records as they were.
-        subjects.push((ProgramKind::Chunk, position, tokens, CHUNK_REPEATS));
+        subjects.extend(capacities.drafts.then_some((ProgramKind::Draft, depth, 1, DECODE_REPEATS)));
+        // Reading the chunk again leaves a state that is wrong but as costly as any, and the KV entries as they were.
+        subjects.push((ProgramKind::Prefill, position, tokens, CHUNK_REPEATS));
         for (kind, position, tokens, repeats) in subjects {
             let subject = Subject { kind, position, tokens, repeats };
             let times = timer.measure(executor, subject)?;
-            print(&Profile::new(&executor.plan, depth, subject.ready(executor, 0)?, &times), options.json)?;
+            print(&Profile::new(&executor.plan, depth, &subject.ready(executor, 0)?, &times), options.json)?;
         }
     }
     Ok(())
@@ -59,10 +59,10 @@ struct Subject {
 }
 
 impl Subject {
-    /// Windows move on by a token each time, since one that stands still has no journal to settle.
+    /// Decode steps move on by a token each time, since one that stands still has no journal to settle.
     fn ready(self, executor: &Executor, repeat: u32) -> Result<Run> {
-        let position = self.position + if self.kind == ProgramKind::Window { repeat } else { 0 };
-        let tokens = stream::tokens(position..position + self.tokens, executor.plan.model.vocabulary);
+        let position = self.position + if self.kind == ProgramKind::Decode { repeat } else { 0 };
+        let tokens = random_tokens::tokens(position..position + self.tokens, executor.plan.model.vocabulary);
         executor.set_tokens(self.kind, position, &tokens)
     }
 
@@ -70,12 +70,12 @@ impl Subject {
     fn medians(
         self,
         executor: &mut Executor,
-        mut measure: impl FnMut(&mut Executor, Run) -> Result<Vec<f64>>,
+        mut measure: impl FnMut(&mut Executor, &Run) -> Result<Vec<f64>>,
     ) -> Result<Vec<f64>> {
-        let warm_up = u32::from(self.kind != ProgramKind::Chunk);
+        let warm_up = u32::from(self.kind != ProgramKind::Prefill);
         let runs = (0..warm_up + self.repeats).map(|repeat| {
             let run = self.ready(executor, repeat)?;
-            measure(executor, run)
+            measure(executor, &run)
         });
         let runs = runs.collect::<Result<Vec<_>>>()?.split_off(warm_up as usize);
         Ok((0..runs[0].len()).map(|figure| median(runs.iter().map(|run| run[figure]).collect())).collect())
@@ -95,25 +95,27 @@ fn microseconds(work: impl FnOnce() -> Result<()>) -> Result<f64> {
 
 struct Timer {
     /// Absent in a CPU plan.
-    lane: Option<Lane>,
+    gpu_stream: Option<GpuStream>,
     events: Vec<Event>,
 }
 
 impl Timer {
     fn new(executor: &Executor) -> Result<Self> {
-        let lanes = executor.gpus.lanes().len();
-        if lanes > 1 {
-            return Err(Error::Usage(format!("--profile times plans with one GPU queue, and this one has {lanes}")));
+        let gpu_streams = executor.gpus.gpu_streams().len();
+        if gpu_streams > 1 {
+            return Err(Error::Usage(format!(
+                "--profile times plans with one GPU queue, and this one has {gpu_streams}"
+            )));
         }
-        let lane = executor.gpus.lanes().next().cloned();
+        let gpu_stream = executor.gpus.gpu_streams().next().cloned();
         let most_steps = executor.plan.programs.iter().map(|program| program.steps.len()).max().unwrap_or(0);
-        let events = match &lane {
-            Some(lane) => {
-                (0..=most_steps.max(1)).map(|_| lane.enter()?.create_event(true)).collect::<Result<_, _>>()?
+        let events = match &gpu_stream {
+            Some(gpu_stream) => {
+                (0..=most_steps.max(1)).map(|_| gpu_stream.enter()?.create_event(true)).collect::<Result<_, _>>()?
             }
             None => Vec::new(),
         };
-        Ok(Self { lane, events })
+        Ok(Self { gpu_stream, events })
     }
 
     fn measure(&mut self, executor: &mut Executor, subject: Subject) -> Result<StepTimes> {
@@ -121,32 +123,32 @@ impl Timer {
         let alone = subject.medians(executor, |executor, run| self.time_steps(executor, run))?;
         let mut times = StepTimes { whole, graph: None, marginal: vec![None; alone.len()], alone };
         // Part of a graph would leave the host's answers for experts half carried out.
-        let divisible = subject.kind != ProgramKind::Chunk && executor.tiers.is_empty();
-        if let Some(lane) = self.lane.as_ref().filter(|_| divisible) {
-            self.time_prefixes(executor, lane, subject, &mut times)?;
+        let divisible = subject.kind != ProgramKind::Prefill && executor.offload.is_empty();
+        if let Some(gpu_stream) = self.gpu_stream.as_ref().filter(|_| divisible) {
+            self.time_prefixes(executor, gpu_stream, subject, &mut times)?;
         }
         Ok(times)
     }
 
     /// Issues every step with an event after it, and reads the events when all have run.
-    fn time_steps(&self, executor: &mut Executor, run: Run) -> Result<Vec<f64>> {
+    fn time_steps(&self, executor: &mut Executor, run: &Run) -> Result<Vec<f64>> {
         let plan = executor.plan.clone();
-        let steps = &plan.programs[run.program].steps;
+        let steps = &plan.programs[run.program()].steps;
         let mut times = vec![0.0; steps.len()];
-        if let Some(lane) = &self.lane {
-            lead_in(executor, lane, LEAD_BYTES_PER_STEP * steps.len() as u64)?;
-            lane.enter()?.record(lane.stream, self.events[0])?;
+        if let Some(gpu_stream) = &self.gpu_stream {
+            lead_in(executor, gpu_stream, LEAD_BYTES_PER_STEP * steps.len() as u64)?;
+            gpu_stream.enter()?.record(gpu_stream.stream, self.events[0])?;
         }
         for (step, time) in times.iter_mut().enumerate() {
             *time = microseconds(|| executor.issue(run, step, false))?;
-            if let Some(lane) = &self.lane {
-                lane.enter()?.record(lane.stream, self.events[step + 1])?;
+            if let Some(gpu_stream) = &self.gpu_stream {
+                gpu_stream.enter()?.record(gpu_stream.stream, self.events[step + 1])?;
             }
         }
         executor.finish(run)?;
-        if let Some(lane) = &self.lane {
+        if let Some(gpu_stream) = &self.gpu_stream {
             for step in (0..steps.len()).filter(|&step| steps[step].queue != Queue::Host) {
-                times[step] = self.between(lane, step, step + 1)?;
+                times[step] = self.between(gpu_stream, step, step + 1)?;
             }
         }
         Ok(times)
@@ -156,11 +158,11 @@ impl Timer {
     fn time_prefixes(
         &self,
         executor: &mut Executor,
-        lane: &Lane,
+        gpu_stream: &GpuStream,
         subject: Subject,
         times: &mut StepTimes,
     ) -> Result<()> {
-        let (plan, index) = (executor.plan.clone(), subject.ready(executor, 0)?.program);
+        let (plan, index) = (executor.plan.clone(), subject.ready(executor, 0)?.program());
         let program = &plan.programs[index];
         let in_graph = |&step: &usize| {
             let step = &program.steps[step];
@@ -168,17 +170,19 @@ impl Timer {
         };
         let steps: Vec<_> = (0..program.steps.len()).filter(in_graph).collect();
         let mut time = |count: usize| -> Result<f64> {
-            let graph = executor.capture(index, lane, steps[..count].iter().copied())?;
+            let graph = executor.capture(index, gpu_stream, steps[..count].iter().copied())?;
             let medians = subject.medians(executor, |executor, run| {
-                lead_in(executor, lane, LEAD_BYTES_PER_GRAPH)?;
-                let driver = lane.enter()?;
-                driver.record(lane.stream, self.events[0])?;
-                launch_graph(lane, graph)?;
-                driver.record(lane.stream, self.events[1])?;
+                lead_in(executor, gpu_stream, LEAD_BYTES_PER_GRAPH)?;
+                let driver = gpu_stream.enter()?;
+                driver.record(gpu_stream.stream, self.events[0])?;
+                launch_graph(gpu_stream, graph)?;
+                driver.record(gpu_stream.stream, self.events[1])?;
                 executor.finish(run)?;
-                Ok(vec![self.between(lane, 0, 1)?])
+                Ok(vec![self.between(gpu_stream, 0, 1)?])
             })?;
-            lane.enter()?.destroy_graph(graph)?;
+            #[allow(unsafe_code, reason = "frees a graph")]
+            // SAFETY: the handle ends here.
+            unsafe { gpu_stream.enter()?.destroy_graph(graph) }?;
             Ok(medians[0])
         };
         let sampled = sampled_steps(program);
@@ -192,22 +196,24 @@ impl Timer {
         Ok(())
     }
 
-    fn between(&self, lane: &Lane, start: usize, end: usize) -> Result<f64> {
-        Ok(1e3 * f64::from(lane.enter()?.elapsed_milliseconds(self.events[start], self.events[end])?))
+    fn between(&self, gpu_stream: &GpuStream, start: usize, end: usize) -> Result<f64> {
+        Ok(1e3 * f64::from(gpu_stream.enter()?.elapsed_milliseconds(self.events[start], self.events[end])?))
     }
 }
 
 /// Gives the GPU harmless work, so that the host gets ahead and the times are the GPU's own. It also empties the cache.
-fn lead_in(executor: &Executor, lane: &Lane, bytes: u64) -> Result<()> {
-    if !executor.tiers.is_empty() {
+#[allow(unsafe_code, reason = "zeroes scratch without waiting")]
+fn lead_in(executor: &Executor, gpu_stream: &GpuStream, bytes: u64) -> Result<()> {
+    if !executor.offload.is_empty() {
         // The scratch holds expert slots.
         return Ok(());
     }
     let scratch = executor.buffers().filter(|(role, region)| **role == Role::Scratch && region.device().is_some());
-    let largest = scratch.map(|(_, region)| region).max_by_key(|region| region.bytes);
-    if let Some((address, length)) = largest.and_then(|region| Some((region.device_address()?, region.bytes))) {
+    let largest = scratch.map(|(_, region)| region).max_by_key(|region| region.bytes());
+    if let Some((address, length)) = largest.and_then(|region| Some((region.device_address()?, region.bytes()))) {
         for _ in 0..bytes.div_ceil(length.max(1)).min(MOST_LEAD_PASSES) {
-            lane.enter()?.zero(lane.stream, address, length)?;
+            // SAFETY: the scratch is live, and no run is under way.
+            unsafe { gpu_stream.enter()?.zero(gpu_stream.stream, address, length) }?;
         }
     }
     Ok(())

@@ -1,9 +1,9 @@
-//! Reads the values out of any buffer that an operation writes.
+//! Reads the values out of any buffer that an operation writes, and makes up values for its inputs.
 
 use half::f16;
-use strata_plan::abi::{MAX_WINDOW, SHORTLIST_LENGTH, Shortlist};
-use strata_plan::op::{KvFormat, Op};
-use strata_plan::{Access, BufferId, Mode};
+use strata_plan::abi::{MAX_ROLLBACK, TOP_K, TopK};
+use strata_plan::op::KvFormat;
+use strata_plan::{Element, Mode, Operand};
 
 /// How a buffer's bytes stand for values.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -12,43 +12,36 @@ pub enum Coding {
     /// An f32 residual. The error is relative to what the operation added, which the rest would hide.
     Sum,
     F16,
+    U32,
     Int8Rows {
         width: usize,
     },
     Q4Rows {
         width: usize,
     },
-    Journal {
+    Pending {
         words: usize,
     },
-    Shortlists,
+    TopK,
     /// A set of indices for each token.
     Choices,
 }
 
 impl Coding {
-    pub fn of(op: &Op, access: &Access) -> Self {
-        let is = |buffer: BufferId| buffer == access.buffer;
-        match op {
-            Op::Norm(_) | Op::NgramGather(_) => Self::F16,
-            Op::Mix(op) if is(op.output) => Self::F16,
-            Op::DeltaNet(op) if is(op.output) => Self::F16,
-            Op::DeltaNet(op) if is(op.journal) => Self::Journal { words: op.journal_words() as usize },
-            Op::Attention(op) => {
-                let selection = op.queries.as_ref().and_then(|queries| queries.selection.as_ref());
-                match op.format {
-                    KvFormat::Int8 if is(op.cache) => Self::Int8Rows { width: op.head_width as usize },
-                    KvFormat::Q4 if is(op.cache) => Self::Q4Rows { width: op.head_width as usize },
-                    _ if selection.is_some_and(|selection| is(selection.blocks)) => Self::Choices,
-                    _ if op.indexer.as_ref().is_some_and(|indexer| is(indexer.recent)) => Self::F32,
-                    _ => Self::F16,
-                }
-            }
-            Op::FeedForward(op) if op.routed.as_ref().is_some_and(|routed| is(routed.chosen)) => Self::Choices,
-            Op::Shortlist(_) => Self::Shortlists,
-            _ if access.mode == Mode::Update && access.extent.per_token > 0 => Self::Sum,
-            _ => Self::F32,
-        }
+    /// `None` for weights, which nothing writes.
+    pub fn of(operand: &Operand) -> Option<Self> {
+        Some(match operand.element {
+            Element::Residual if operand.mode == Mode::Update => Self::Sum,
+            Element::F32 | Element::Residual => Self::F32,
+            Element::F16 | Element::KvRow { format: KvFormat::F16, .. } => Self::F16,
+            Element::KvRow { format: KvFormat::Int8, width } => Self::Int8Rows { width: width as usize },
+            Element::KvRow { format: KvFormat::Q4, width } => Self::Q4Rows { width: width as usize },
+            Element::U32 => Self::U32,
+            Element::Choice => Self::Choices,
+            Element::Pending { words } => Self::Pending { words: words as usize },
+            Element::TopK => Self::TopK,
+            Element::Blocks => return None,
+        })
     }
 
     /// Integers come out exactly, and unused parts as zeros.
@@ -59,7 +52,7 @@ impl Coding {
         match self {
             Self::F32 | Self::Sum => words().map(float).collect(),
             Self::F16 => bytes.as_chunks().0.iter().map(half).collect(),
-            Self::Choices => words().map(f64::from).collect(),
+            Self::U32 | Self::Choices => words().map(f64::from).collect(),
             Self::Int8Rows { width } => {
                 let rows = bytes.chunks_exact(KvFormat::Int8.row_bytes(width as u32) as usize);
                 let value = |row: &[u8], i: usize| f64::from(row[i] as i8) * half(&row[width..].as_chunks().0[i / 32]);
@@ -73,8 +66,8 @@ impl Coding {
                 };
                 rows.flat_map(|row| (0..width).map(move |i| value(row, i))).collect()
             }
-            Self::Journal { words: length } => {
-                let (all, entry) = (words().collect::<Vec<_>>(), (length - 4) / MAX_WINDOW as usize);
+            Self::Pending { words: length } => {
+                let (all, entry) = (words().collect::<Vec<_>>(), (length - 4) / MAX_ROLLBACK as usize);
                 let value = |head: &[u32], i: usize| match i.checked_sub(4) {
                     None if i < 2 => f64::from(head[i]),
                     Some(at) if at / entry < head[1] as usize && at % entry < entry - 3 => float(head[i]),
@@ -82,10 +75,10 @@ impl Coding {
                 };
                 all.chunks_exact(length).flat_map(|head| (0..length).map(move |i| value(head, i))).collect()
             }
-            Self::Shortlists => {
-                let value = |(i, word): (usize, u32)| match i % (size_of::<Shortlist>() / 4) {
-                    at if at < SHORTLIST_LENGTH => f64::from(word),
-                    at if at <= 2 * SHORTLIST_LENGTH => float(word),
+            Self::TopK => {
+                let value = |(i, word): (usize, u32)| match i % (size_of::<TopK>() / 4) {
+                    at if at < TOP_K => f64::from(word),
+                    at if at <= 2 * TOP_K => float(word),
                     _ => 0.0,
                 };
                 words().enumerate().map(value).collect()
@@ -93,10 +86,33 @@ impl Coding {
         }
     }
 
+    /// Bytes for values between -2 and 2, the same for the same seed.
+    pub fn random(self, length: usize, seed: &[u32]) -> Vec<u8> {
+        let mut bytes = vec![0; length];
+        blake3::Hasher::new().update(bytemuck::cast_slice(seed)).finalize_xof().fill(&mut bytes);
+        let value = |byte: u8| (f32::from(byte) - 127.5) / 64.0;
+        let mut scale_rows = |format: KvFormat, width: usize, bits: usize| {
+            let scale = f16::from_f32(4.0 / (1 << bits) as f32).to_le_bytes();
+            for row in bytes.chunks_exact_mut(format.row_bytes(width as u32) as usize) {
+                row[width * bits / 8..].as_chunks_mut().0.fill(scale);
+            }
+        };
+        match self {
+            Self::Int8Rows { width } => scale_rows(KvFormat::Int8, width, 8),
+            Self::Q4Rows { width } => scale_rows(KvFormat::Q4, width, 4),
+            Self::F16 => {
+                bytes.as_chunks_mut().0.iter_mut().for_each(|half| *half = f16::from_f32(value(half[0])).to_le_bytes())
+            }
+            _ => bytes.as_chunks_mut().0.iter_mut().for_each(|float| *float = value(float[0]).to_le_bytes()),
+        }
+        bytes
+    }
+
     pub fn is_exact(self, index: usize) -> bool {
         match self {
-            Self::Journal { words } => index % words < 2,
-            Self::Shortlists => index % (size_of::<Shortlist>() / 4) < 2 * SHORTLIST_LENGTH,
+            Self::Pending { words } => index % words < 2,
+            Self::TopK => index % (size_of::<TopK>() / 4) < 2 * TOP_K,
+            Self::U32 => true,
             _ => false,
         }
     }

@@ -17,7 +17,7 @@ pub struct Sample<'a> {
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Verdict {
+pub struct Deviation {
     /// The worst row's relative RMS error. Infinite if a value is not finite or an integer differs.
     pub error: f64,
     pub rows: usize,
@@ -36,7 +36,7 @@ pub struct Failure {
     pub expected: Vec<f64>,
 }
 
-impl Verdict {
+impl Deviation {
     fn note(&mut self, row: usize, columns: &[usize], found: &[f64], expected: &[f64]) {
         let column = columns.first().copied().unwrap_or(0);
         let excerpt = |values: &[f64]| values.iter().skip(column).take(6).copied().collect();
@@ -49,16 +49,16 @@ impl Verdict {
 }
 
 impl Sample<'_> {
-    fn decode(&self) -> (Vec<f64>, Vec<f64>, Verdict) {
+    fn decode(&self) -> (Vec<f64>, Vec<f64>, Deviation) {
         let (found, expected) = (self.coding.decode(self.found), self.coding.decode(self.expected));
         let width = (expected.len() / self.rows.max(1)).max(1);
-        (found, expected, Verdict { rows: self.rows, width, ..Verdict::default() })
+        (found, expected, Deviation { rows: self.rows, width, ..Deviation::default() })
     }
 
     /// Leaves out the rows in `skipped`.
-    pub fn compare_values(&self, tolerance: f64, skipped: &[usize]) -> Verdict {
-        let (found, expected, mut verdict) = self.decode();
-        let width = verdict.width;
+    pub fn compare_values(&self, tolerance: f64, skipped: &[usize]) -> Deviation {
+        let (found, expected, mut deviation) = self.decode();
+        let width = deviation.width;
         let before = if self.coding == Coding::Sum { self.coding.decode(self.before) } else { Vec::new() };
         let power = |index: usize| match before.get(index) {
             _ if self.coding.is_exact(index) || !expected[index].is_finite() => 0.0,
@@ -82,20 +82,20 @@ impl Sample<'_> {
             }
             let power = powers[row].max(typical);
             let error = ((0..width).map(squared_error).sum::<f64>() / power).sqrt();
-            verdict.error = verdict.error.max(error);
+            deviation.error = deviation.error.max(error);
             if error > tolerance {
                 let limit = tolerance.powi(2) * power / width as f64;
                 let columns: Vec<_> = (0..width).filter(|&column| squared_error(column) > limit).collect();
-                verdict.note(row, &columns, found, expected);
+                deviation.note(row, &columns, found, expected);
             }
         }
-        verdict
+        deviation
     }
 
     /// Also gives the rows whose sets differ as a near-tie would make them: in `slack` of their members, or in one.
-    pub fn compare_choices(&self, slack: f64) -> (Verdict, Vec<usize>) {
-        let (found, expected, mut verdict) = self.decode();
-        let (width, mut tied) = (verdict.width, Vec::new());
+    pub fn compare_choices(&self, slack: f64) -> (Deviation, Vec<usize>) {
+        let (found, expected, mut deviation) = self.decode();
+        let (width, mut tied) = (deviation.width, Vec::new());
         for (row, (found, expected)) in found.chunks_exact(width).zip(expected.chunks_exact(width)).enumerate() {
             let absent = |from: &[f64], set: &[f64]| {
                 let set: std::collections::HashSet<_> = set.iter().map(|&index| index as u32).collect();
@@ -103,19 +103,22 @@ impl Sample<'_> {
             };
             let (missing, extra) = (absent(expected, found), absent(found, expected));
             if missing.len() != extra.len() || missing.len() as f64 > (slack * width as f64).max(1.0) {
-                verdict.error = f64::INFINITY;
-                verdict.note(row, if missing.is_empty() { &extra } else { &missing }, found, expected);
+                deviation.error = f64::INFINITY;
+                deviation.note(row, if missing.is_empty() { &extra } else { &missing }, found, expected);
             } else if !missing.is_empty() {
                 tied.push(row);
             }
         }
-        (verdict, tied)
+        (deviation, tied)
     }
 
-    /// Whether the reference made finite values into ones that are not, as bad weights do.
-    pub fn first_not_finite(&self) -> Option<usize> {
+    /// The reference's first value that is not finite, as bad weights make them, and the largest magnitude of the others.
+    pub fn expected_range(&self) -> (Option<usize>, f64) {
         let values = self.coding.decode(self.expected);
-        (0..values.len()).find(|&index| !values[index].is_finite() && !self.coding.is_exact(index))
+        let mut values = values.iter().enumerate().filter(|&(index, _)| !self.coding.is_exact(index));
+        let largest =
+            values.clone().map(|(_, value)| value.abs()).filter(|value| value.is_finite()).fold(0.0, f64::max);
+        (values.find(|(_, value)| !value.is_finite()).map(|(index, _)| index), largest)
     }
 }
 
@@ -124,7 +127,7 @@ mod tests {
     use super::*;
     use bytemuck::{Pod, cast_slice};
     use half::f16;
-    use strata_plan::abi::MAX_WINDOW;
+    use strata_plan::abi::MAX_ROLLBACK;
     use strata_plan::op::KvFormat;
 
     fn sample<'a, T: Pod>(
@@ -161,18 +164,18 @@ mod tests {
     fn choices_may_swap_or_tie_but_not_differ_more_or_repeat() {
         let expected = [1u32, 2, 3, 4].repeat(4);
         let found = [2u32, 1, 3, 4, 1, 2, 3, 9, 1, 2, 8, 9, 1, 2, 3, 3];
-        let (verdict, tied) = sample(Coding::Choices, 4, &found, &expected, &[]).compare_choices(0.02);
-        let failure = verdict.failure.unwrap();
+        let (deviation, tied) = sample(Coding::Choices, 4, &found, &expected, &[]).compare_choices(0.02);
+        let failure = deviation.failure.unwrap();
         assert_eq!((tied, failure.row, failure.column, failure.bad_rows), (vec![1], 2, 2, 2));
     }
 
     #[test]
     fn a_journal_has_an_exact_header_and_unused_entries() {
-        let words = 4 + MAX_WINDOW as usize * 6;
+        let words = 4 + MAX_ROLLBACK as usize * 6;
         let mut expected = vec![1.0f32.to_bits(); words];
         expected[..2].copy_from_slice(&[262_000, 1]);
         let compare =
-            |found: &[u32]| sample(Coding::Journal { words }, 1, found, &expected, &[]).compare_values(0.02, &[]);
+            |found: &[u32]| sample(Coding::Pending { words }, 1, found, &expected, &[]).compare_values(0.02, &[]);
         let mut found = expected.clone();
         found[7..].fill(f32::NAN.to_bits());
         assert_eq!(compare(&found).error, 0.0);

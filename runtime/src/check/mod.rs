@@ -4,10 +4,13 @@
 
 mod coding;
 mod compare;
+mod deep;
+mod peer;
+mod ranges;
 mod report;
+mod script;
 mod self_test;
 mod start;
-mod tour;
 
 pub use self_test::self_test;
 pub use start::{known_answers, rehearse};
@@ -16,12 +19,13 @@ use crate::executor::{Executor, Run, describe_operation, describe_run};
 use crate::host::{CpuOptions, Processor};
 use crate::{Error, Result};
 use coding::Coding;
-use compare::{Sample, Verdict};
+use compare::{Deviation, Sample};
+use std::borrow::Cow;
 use std::ops::Range;
-use strata_kernels::cpu::{self, InstructionSet};
+use strata_cpu::{self as cpu, InstructionSet};
 use strata_plan::abi::Control;
 use strata_plan::op::{KvFormat, Op};
-use strata_plan::{Access, Action, BufferId, ExpertStep, Mode, Plan, Precision, Role};
+use strata_plan::{Access, Action, BufferId, ExpertStep, Mode, Plan, Precision, ProgramKind, Role, RowTable};
 use strata_system::Pages;
 
 #[derive(Clone, Copy, Debug)]
@@ -47,6 +51,8 @@ struct Comparison {
     outputs: Vec<Output>,
     /// Tokens left out because a near-tie gave them other experts or blocks than the reference chose.
     tied: usize,
+    /// Of the routed experts and of the dense network, in the reference.
+    largest_hidden: [Option<f32>; 2],
 }
 
 struct Output {
@@ -54,14 +60,16 @@ struct Output {
     coding: Coding,
     /// What the verdict's row 0 is in the buffer.
     first_row: usize,
-    verdict: Verdict,
+    deviation: Deviation,
     /// The reference's own first value that is not finite.
     not_finite: Option<usize>,
+    /// The largest magnitude among its other values.
+    largest: f64,
 }
 
 impl Comparison {
     fn failed(&self) -> bool {
-        self.outputs.iter().any(|output| output.verdict.failure.is_some())
+        self.outputs.iter().any(|output| output.deviation.failure.is_some())
     }
 }
 
@@ -72,6 +80,18 @@ struct Copies {
     before: Vec<u8>,
     /// Empty until the device has written it.
     found: Vec<u8>,
+}
+
+impl Copies {
+    /// What the device and the reference left of the run's own sequences, and of any other on which they differ.
+    fn states_in_use(&self, table: &RowTable, sequences: u32) -> (Cow<'_, [u8]>, Cow<'_, [u8]>) {
+        let stride = self.found.len() / sequences as usize;
+        let states = (0..).zip(self.found.chunks(stride).zip(self.reference.chunks(stride)));
+        let is_own = |sequence| table.rows().iter().any(|row| row.sequence == sequence);
+        let in_use = states.filter(|&(sequence, (found, expected))| is_own(sequence) || found != expected);
+        let (found, expected): (Vec<_>, Vec<_>) = in_use.map(|(_, state)| state).unzip();
+        (found.concat().into(), expected.concat().into())
+    }
 }
 
 struct Checker {
@@ -87,13 +107,14 @@ impl Checker {
             options.instructions = InstructionSet::Portable;
         }
         let workspaces = plan.programs.iter().flat_map(|program| {
+            let tokens = if program.kind == ProgramKind::Encode { script::IMAGE_TOKENS } else { tokens };
             program
                 .operations
                 .iter()
-                .map(|operation| cpu::workspace_bytes(&operation.op, program.capacity.min(tokens), depth))
+                .map(move |operation| cpu::workspace_bytes(&operation.op, program.capacity.min(tokens), depth))
         });
         Ok(Self {
-            reference: Processor::new(options, Precision::Float, workspaces.max().unwrap_or(0))?,
+            reference: Processor::new(options, Precision::Float, workspaces.max().unwrap_or(0))?.beside(plan),
             tolerance: if on_cpu && plan.target.precision == Precision::Fast {
                 BYTE_ACTIVATIONS
             } else {
@@ -102,22 +123,18 @@ impl Checker {
         })
     }
 
-    /// Carries out a run step by step. Compares each operation whose kernels `judge` wants, and gives it the result.
-    fn run(&mut self, executor: &mut Executor, run: Run, judge: &mut dyn Judge) -> Result<()> {
+    /// Carries out a run step by step. Compares each operation whose kernels `observer` wants, and gives it the result.
+    fn run(&mut self, executor: &mut Executor, run: &Run, observer: &mut dyn Observer) -> Result<()> {
         let plan = executor.plan.clone();
-        let all = &plan.programs[run.program].steps;
+        let all = &plan.programs[run.program()].steps;
         let mut next = 0;
         while let Some(first) = all.get(next) {
             let same = |operation| all.iter().rposition(|step| step.operation == Some(operation));
             let steps = next..first.operation.and_then(same).unwrap_or(next) + 1;
-            let kernels: Vec<_> = all[steps.clone()].iter().filter_map(|step| kernel_of(&step.action)).collect();
             next = steps.end;
             match first.operation {
-                Some(operation) if judge.wants(&all[steps.clone()]) => {
-                    let operation = operation as usize;
-                    let mut comparison = Comparison { run, operation, steps, kernels, outputs: Vec::new(), tied: 0 };
-                    self.compare(&plan, executor, &mut comparison)?;
-                    judge.hear(&plan, comparison)?;
+                Some(operation) if observer.wants(&all[steps.clone()]) => {
+                    observer.observe(&plan, self.compare(executor, run, operation as usize, steps)?)?;
                 }
                 _ => steps.into_iter().try_for_each(|step| executor.run_step(run, step))?,
             }
@@ -126,20 +143,38 @@ impl Checker {
     }
 
     #[allow(unsafe_code, reason = "runs the reference on copies of the buffers")]
-    fn compare(&mut self, plan: &Plan, executor: &mut Executor, comparison: &mut Comparison) -> Result<()> {
-        let (run, control) = (comparison.run, comparison.run.control);
-        let program = &plan.programs[run.program];
+    fn compare(
+        &mut self,
+        executor: &mut Executor,
+        run: &Run,
+        operation: usize,
+        steps: Range<usize>,
+    ) -> Result<Comparison> {
+        let (plan, control) = (&**executor.plan.clone(), run.control());
+        let program = &plan.programs[run.program()];
+        let kernels = program.steps[steps.clone()].iter().filter_map(|step| kernel_of(&step.action)).collect();
+        let mut comparison = Comparison {
+            run: run.clone(),
+            operation,
+            steps,
+            kernels,
+            outputs: Vec::new(),
+            tied: 0,
+            largest_hidden: [None; 2],
+        };
         let operation = &program.operations[comparison.operation];
         let in_reference = |cause: &dyn std::fmt::Display| {
             let (operation, run) = (describe_operation(operation), describe_run(plan, run));
             Error::Fault(format!("{cause}, in the CPU's reference for {operation} of {run}"))
         };
-        let accesses = strata_kernels::accesses(&operation.op);
+        let operands = operation.op.operands();
+        let accesses = strata_quant::accesses(&operation.op, plan.model.sequences);
+        let codings: Vec<_> = operands.iter().map(Coding::of).collect();
         if let Some(access) = accesses.iter().find(|access| !is_sound(plan, access, control)) {
             return Err(in_reference(&format_args!("buffer {} does not suit the operation", access.buffer.0)));
         }
-        let fetch = |access| fetch(plan, executor, &operation.op, access, control);
-        let mut copies = accesses.iter().map(fetch).collect::<Result<Vec<_>>>()?;
+        let fetch = |(access, &coding)| fetch(executor, &operation.op, access, coding, control);
+        let mut copies = accesses.iter().zip(&codings).map(fetch).collect::<Result<Vec<_>>>()?;
 
         for step in comparison.steps.clone() {
             executor.run_step(run, step)?;
@@ -159,15 +194,12 @@ impl Checker {
             None => executor.memory.weight_in_file(plan, access.buffer).unwrap_or_default().as_ptr().cast_mut(),
         });
         // SAFETY: each access has a private copy of its extent, or is a read within a weight.
-        unsafe { self.reference.run(plan, &operation.op, program.kind, control, &accesses, addresses) }
+        unsafe { self.reference.run(plan, &operation.op, program.kind, run.table(), &accesses, addresses) }
             .map_err(|error| in_reference(&error))?;
+        comparison.largest_hidden = self.reference.largest_hidden(&operation.op, control.tokens)?;
 
-        let written = accesses.iter().zip(&copies).filter_map(|(access, copies)| {
-            Some((
-                access,
-                Coding::of(&operation.op, access),
-                copies.as_ref().filter(|copies| !copies.found.is_empty())?,
-            ))
+        let written = accesses.iter().zip(codings).zip(&copies).filter_map(|((access, coding), copies)| {
+            Some((access, coding?, copies.as_ref().filter(|copies| !copies.found.is_empty())?))
         });
         let mut written: Vec<_> = written.collect();
         written.sort_by_key(|(_, coding, _)| *coding != Coding::Choices);
@@ -183,15 +215,15 @@ impl Checker {
             tolerance.error = Q4_CACHE_ERROR;
         }
         for (access, coding, copies) in written {
-            let output = tolerance.judge_output(plan, access, coding, copies, control, &mut tied);
-            if output.verdict.failure.is_some() && coding != Coding::Choices {
+            let output = tolerance.judge_output(plan, access, coding, copies, run.table(), &mut tied);
+            if output.deviation.failure.is_some() && coding != Coding::Choices {
                 // Later operations then get sound inputs, and one run finds every faulty kernel.
                 executor.memory.write(executor.memory.buffer(access.buffer), 0, &copies.reference[..])?;
             }
             comparison.outputs.push(output);
         }
         comparison.tied = tied.len();
-        Ok(())
+        Ok(comparison)
     }
 }
 
@@ -202,15 +234,20 @@ impl Tolerance {
         access: &Access,
         coding: Coding,
         copies: &Copies,
-        control: Control,
+        table: &RowTable,
         tied: &mut Vec<usize>,
     ) -> Output {
-        let (per_token, length) = (access.extent.per_token > 0, copies.found.len());
-        let (first_row, row_bytes) = match plan.buffers[access.buffer.index()].role {
+        let (role, control) = (&plan.buffers[access.buffer.index()].role, table.control());
+        let (found, reference) = match role {
+            Role::Recurrent => copies.states_in_use(table, plan.model.sequences),
+            _ => (Cow::Borrowed(&copies.found[..]), Cow::Borrowed(&copies.reference[..])),
+        };
+        let (per_token, length) = (access.extent.per_token > 0, found.len());
+        let (first_row, row_bytes) = match *role {
             Role::PerPosition { bytes, span } => {
-                let settled = ((control.position / span) as usize).min(length / bytes as usize);
+                let settled = ((control.start / span) as usize).min(length / bytes as usize);
                 let earlier = ..settled * bytes as usize;
-                (if copies.found[earlier] == copies.reference[earlier] { settled } else { 0 }, bytes as usize)
+                (if found[earlier] == reference[earlier] { settled } else { 0 }, bytes as usize)
             }
             _ if per_token => (0, access.extent.per_token as usize),
             _ => (0, length),
@@ -219,57 +256,64 @@ impl Tolerance {
         let sample = Sample {
             coding,
             rows: (length - start) / row_bytes,
-            found: &copies.found[start..],
-            expected: &copies.reference[start..],
+            found: &found[start..],
+            expected: &reference[start..],
             before: &copies.before,
         };
-        let verdict = if coding == Coding::Choices {
-            let (verdict, rows) = sample.compare_choices(self.choices);
+        let deviation = if coding == Coding::Choices {
+            let (deviation, rows) = sample.compare_choices(self.choices);
             *tied = rows;
-            verdict
+            deviation
         } else {
             sample.compare_values(self.error, if per_token { tied } else { &[] })
         };
-        Output { buffer: access.buffer, coding, first_row, verdict, not_finite: sample.first_not_finite() }
+        let (not_finite, largest) = sample.expected_range();
+        Output { buffer: access.buffer, coding, first_row, deviation, not_finite, largest }
     }
 }
 
 /// Chooses the operations to compare, and draws the consequences.
-trait Judge {
+trait Observer {
     /// An operation that runs on the CPU has no kernels.
     fn wants(&self, steps: &[strata_plan::Step]) -> bool;
-    fn hear(&mut self, plan: &Plan, comparison: Comparison) -> Result<()>;
+    fn observe(&mut self, plan: &Plan, comparison: Comparison) -> Result<()>;
 }
 
 fn kernel_of(action: &Action) -> Option<u32> {
     if let Action::Launch(launch) = action { Some(launch.kernel) } else { None }
 }
 
-/// The verifier checks steps, and knows nothing of what the operations that they stand for would touch.
+/// The verifier knows only a lower bound of a repacked matrix's size.
 fn is_sound(plan: &Plan, access: &Access, control: Control) -> bool {
     plan.buffers.get(access.buffer.index()).is_some_and(|buffer| {
         let writes_weight = matches!(buffer.role, Role::Weight(_)) && access.mode != Mode::Read;
-        !writes_weight && access.extent.span > 0 && access.extent.at(control.position, control.tokens) <= buffer.bytes
+        !writes_weight && access.extent.span > 0 && access.extent.at(control.start, control.tokens) <= buffer.bytes
     })
 }
 
 /// `None` for a weight, of which the reference reads only what it needs, from the file.
-fn fetch(plan: &Plan, executor: &Executor, op: &Op, access: &Access, control: Control) -> Result<Option<Copies>> {
-    if executor.memory.weight_in_file(plan, access.buffer).is_some() {
+fn fetch(
+    executor: &Executor,
+    op: &Op,
+    access: &Access,
+    coding: Option<Coding>,
+    control: Control,
+) -> Result<Option<Copies>> {
+    if executor.memory.weight_in_file(&executor.plan, access.buffer).is_some() {
         return Ok(None);
     }
-    let bytes = access.extent.at(control.position, control.tokens) as usize;
+    let bytes = access.extent.at(control.start, control.tokens) as usize;
     let mut reference = Pages::zeroed(bytes)
         .map_err(|error| Error::Unfit(format!("cannot allocate {bytes} bytes to check an operation: {error}")))?;
     let used = match op {
         // It declares a whole chunk's rows, which may be hundreds of megabytes.
-        Op::Pick(pick) if pick.input == access.buffer => {
+        Op::GatherRows(pick) if pick.input == access.buffer => {
             let rows = control.first_row + (control.tokens - 1) * control.row_stride + 1;
             bytes.min(bytes / pick.rows.max(1) as usize * rows as usize)
         }
         _ => bytes,
     };
     executor.memory.read(executor.memory.buffer(access.buffer), &mut reference[..used])?;
-    let before = if Coding::of(op, access) == Coding::Sum { reference.to_vec() } else { Vec::new() };
+    let before = if coding == Some(Coding::Sum) { reference.to_vec() } else { Vec::new() };
     Ok(Some(Copies { reference, before, found: Vec::new() }))
 }

@@ -9,21 +9,21 @@ use strata_plan::Plan;
 /// Whole lines.
 pub fn comparison(plan: &Plan, comparison: &Comparison) -> String {
     let Comparison { run, operation, steps, kernels, outputs, .. } = comparison;
-    let operation = describe_operation(&plan.programs[run.program].operations[*operation]);
+    let operation = describe_operation(&plan.programs[run.program()].operations[*operation]);
     let mut lines =
-        vec![format!("{operation}, steps {} to {} of {}", steps.start, steps.end - 1, describe_run(plan, *run))];
+        vec![format!("{operation}, steps {} to {} of {}", steps.start, steps.end - 1, describe_run(plan, run))];
     lines.extend(kernels.iter().map(|&index| format!("  kernel {}", plan.kernels[index as usize])));
     lines.extend(outputs.iter().map(|each| output(plan, each)));
     lines.join("\n") + "\n"
 }
 
-fn output(plan: &Plan, Output { buffer, coding, first_row, verdict, not_finite }: &Output) -> String {
-    let (name, rows, width) = (&plan.buffers[buffer.index()].name, verdict.rows, verdict.width);
+fn output(plan: &Plan, Output { buffer, coding, first_row, deviation, not_finite, .. }: &Output) -> String {
+    let (name, rows, width) = (&plan.buffers[buffer.index()].name, deviation.rows, deviation.width);
     let heading = format!("  buffer `{name}` ({coding:?}, {rows} x {width})");
-    let Some(failure) = &verdict.failure else {
+    let Some(failure) = &deviation.failure else {
         return match not_finite {
             Some(index) => format!("{heading}: element {index} is not finite, in the reference too"),
-            None => format!("{heading}: agrees, error {:.1e}", verdict.error),
+            None => format!("{heading}: agrees, error {:.1e}", deviation.error),
         };
     };
     let values = |values: &[f64]| {
@@ -34,7 +34,7 @@ fn output(plan: &Plan, Output { buffer, coding, first_row, verdict, not_finite }
     };
     format!(
         "{heading}: DIFFERS, error {:.1e}{}, in {} values of {} rows\n    first at row {}, column {}\n    found   {}\n    expected{}",
-        verdict.error,
+        deviation.error,
         if *coding == Coding::Sum { " of the update" } else { "" },
         failure.bad_values,
         failure.bad_rows,

@@ -2,8 +2,9 @@
 
 use super::coding::Coding;
 use super::compare::Sample;
-use super::tour::{self, Move};
-use super::{Checker, Comparison, Judge, rehearse, report};
+use super::ranges::Ranges;
+use super::script::{self, Base, Move};
+use super::{Checker, Comparison, Observer, peer, rehearse, report};
 use crate::executor::{Executor, Run, describe_run};
 use crate::host::CpuOptions;
 use crate::{Error, Result};
@@ -35,6 +36,7 @@ struct Findings {
     printed: HashSet<(usize, Vec<u32>, String, Vec<bool>)>,
     seen_not_finite: bool,
     problems: u32,
+    ranges: Ranges,
 }
 
 impl Findings {
@@ -44,24 +46,25 @@ impl Findings {
     }
 }
 
-impl Judge for Findings {
+impl Observer for Findings {
     fn wants(&self, steps: &[strata_plan::Step]) -> bool {
         self.on_cpu || steps.iter().any(|step| super::kernel_of(&step.action).is_some())
     }
 
-    fn hear(&mut self, plan: &Plan, comparison: Comparison) -> Result<()> {
-        let program = &plan.programs[comparison.run.program];
+    fn observe(&mut self, plan: &Plan, comparison: Comparison) -> Result<()> {
+        let program = &plan.programs[comparison.run.program()];
         let name = &program.operations[comparison.operation].name;
+        self.ranges.note(plan, &comparison);
         let tally = self.tallies.entry((program.kind.name().into(), name.clone())).or_default();
         tally.compared += 1;
         tally.failed += u32::from(comparison.failed());
-        tally.rows += comparison.run.control.tokens as usize;
+        tally.rows += comparison.run.control().tokens as usize;
         tally.tied += comparison.tied;
         tally.worst_error =
-            comparison.outputs.iter().map(|output| output.verdict.error).fold(tally.worst_error, f64::max);
+            comparison.outputs.iter().map(|output| output.deviation.error).fold(tally.worst_error, f64::max);
 
-        let failures = comparison.outputs.iter().map(|output| output.verdict.failure.is_some()).collect();
-        let key = (comparison.run.program, comparison.kernels.clone(), name.clone(), failures);
+        let failures = comparison.outputs.iter().map(|output| output.deviation.failure.is_some()).collect();
+        let key = (comparison.run.program(), comparison.kernels.clone(), name.clone(), failures);
         // Everything after the first value that is not finite has more of them.
         let first_not_finite =
             !self.seen_not_finite && comparison.outputs.iter().any(|output| output.not_finite.is_some());
@@ -73,25 +76,25 @@ impl Judge for Findings {
     }
 }
 
-/// Compares chunks of `tokens` and a series of windows, from position 0 and again from each depth.
+/// Compares chunks of `tokens` and a series of decode steps, from position 0 and again from each depth.
 pub fn self_test(executor: &mut Executor, options: CpuOptions, tokens: u32, depths: &[u32]) -> Result<()> {
     let plan = executor.plan.clone();
-    let tokens = tokens.min(executor.capacity(ProgramKind::Chunk));
-    let mut checker = Checker::new(&plan, options, tokens.max(strata_plan::abi::MAX_WINDOW), plan.model.context)?;
+    let tokens = tokens.min(executor.capacity(ProgramKind::Prefill));
+    let mut checker = Checker::new(&plan, options, tokens.max(strata_plan::abi::MAX_ROWS), plan.model.context)?;
     let (setting, tolerance) = (report::setting(executor, options), checker.tolerance.error);
     console::print(&format!("{setting}\ntolerance {tolerance} of a row's RMS"))?;
     let mut findings = Findings { on_cpu: plan.target.devices.is_empty(), ..Findings::default() };
-    let mut outcome = tour::play(executor, &script(&plan, tokens, depths), 0, |executor, run| {
+    let mut outcome = script::play(executor, &script(&plan, tokens, depths), Base::Near, 0, |executor, run| {
         let problems = findings.problems;
         checker.run(executor, run, &mut findings)?;
         let sound = problems == 0 && findings.problems == 0;
-        if sound && !findings.on_cpu && plan.programs[run.program].kind != ProgramKind::Chunk {
+        if sound && !findings.on_cpu && plan.programs[run.program()].kind.is_graph() {
             compare_with_graph(executor, run, &mut findings)?;
         }
         Ok(())
     });
     if outcome.is_ok() && findings.problems == 0 && !findings.on_cpu {
-        outcome = rehearse(executor);
+        outcome = peer::compare(&mut checker, executor).and_then(|()| rehearse(executor));
     }
     if let Err(error) = &outcome {
         findings.problem(&error.to_string())?;
@@ -106,25 +109,26 @@ pub fn self_test(executor: &mut Executor, options: CpuOptions, tokens: u32, dept
 }
 
 fn script(plan: &Plan, tokens: u32, depths: &[u32]) -> Vec<Move> {
-    let mut windows = Vec::new();
-    for capacity in tour::window_capacities(plan) {
+    let mut steps = Vec::new();
+    for capacity in script::decode_capacities(plan) {
         let shapes = [(capacity, capacity), (capacity, capacity / 2), (capacity - 1, 1)];
-        windows.extend(
-            shapes.into_iter().filter(|&(tokens, _)| tokens > 0).map(|(tokens, kept)| Move::Window { tokens, kept }),
+        steps.extend(
+            shapes.into_iter().filter(|&(tokens, _)| tokens > 0).map(|(tokens, kept)| Move::Decode { tokens, kept }),
         );
     }
-    windows.extend([Move::Draft, Move::Window { tokens: 3, kept: 2 }]);
-    let length = tokens
-        + windows.iter().map(|each| if let Move::Window { tokens, .. } = each { *tokens } else { 2 }).sum::<u32>();
+    steps.extend([Move::Draft, Move::Decode { tokens: 3, kept: 2 }]);
+    let length =
+        tokens + steps.iter().map(|each| if let Move::Decode { tokens, .. } = each { *tokens } else { 2 }).sum::<u32>();
 
     // From nothing by windows, with a chunk shorter than any ring between them; then from nothing by a chunk.
-    let (one, some) = (Move::Window { tokens: 1, kept: 1 }, Move::Window { tokens: 4, kept: 2 });
+    let (one, some) = (Move::Decode { tokens: 1, kept: 1 }, Move::Decode { tokens: 4, kept: 2 });
     let mut moves = vec![one, some, Move::Chunk(2), one, Move::Restart(0), Move::Chunk(tokens)];
-    moves.extend(&windows);
+    moves.extend(&steps);
+    moves.push(Move::Encode(script::IMAGE_TOKENS));
     let sparse = [first_sparse_position(plan)];
     for &depth in if depths.is_empty() { &sparse } else { depths } {
         moves.extend([Move::FeedTo(depth.min(plan.model.context.saturating_sub(length))), Move::Chunk(tokens)]);
-        moves.extend(&windows);
+        moves.extend(&steps);
     }
     moves
 }
@@ -140,26 +144,26 @@ fn first_sparse_position(plan: &Plan) -> u32 {
 }
 
 /// Repeats the run as the runtime normally would. Only there do kernels overlap, so only there can they race.
-fn compare_with_graph(executor: &mut Executor, run: Run, findings: &mut Findings) -> Result<()> {
-    let rows = run.control.tokens as usize;
+fn compare_with_graph(executor: &mut Executor, run: &Run, findings: &mut Findings) -> Result<()> {
+    let rows = run.control().tokens as usize;
     let mut stepped = vec![0.0; rows * executor.plan.model.vocabulary as usize];
     let mut together = stepped.clone();
     executor.logits(0, &mut stepped)?;
     executor.run(run)?;
     executor.logits(0, &mut together)?;
     let (found, expected) = (bytemuck::cast_slice(&together), bytemuck::cast_slice(&stepped));
-    let verdict =
+    let deviation =
         Sample { coding: Coding::F32, rows, found, expected, before: &[] }.compare_values(GRAPH_TOLERANCE, &[]);
     let tally = findings.tallies.entry(("graph".into(), "logits, against steps".into())).or_default();
     tally.compared += 1;
-    tally.worst_error = tally.worst_error.max(verdict.error);
-    let Some(failure) = verdict.failure else { return Ok(()) };
+    tally.worst_error = tally.worst_error.max(deviation.error);
+    let Some(failure) = deviation.failure else { return Ok(()) };
     tally.failed += 1;
     findings.problem(&format!(
         "{}: as a graph its logits differ from those of its steps one by one, by {:.1e}, first in row {}. \
          A kernel may touch memory before it has waited for the one ahead of it",
         describe_run(&executor.plan, run),
-        verdict.error,
+        deviation.error,
         failure.row
     ))
 }
@@ -185,5 +189,5 @@ fn summarise(findings: &mut Findings) -> Result<()> {
             format!("{worst_error:.1e}"),
         ]);
     }
-    console::print(&format!("\n{table}"))
+    console::print(&format!("\n{table}\n{}", findings.ranges))
 }

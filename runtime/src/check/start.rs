@@ -1,11 +1,12 @@
 //! What a GPU plan proves before it reports ready.
 
-use super::tour::{self, Move};
-use super::{Checker, Comparison, Judge, kernel_of, report};
-use crate::executor::Executor;
+use super::script::{self, Base, Move};
+use super::{Checker, Comparison, Observer, deep, kernel_of, peer, report};
+use crate::executor::{Executor, Run};
 use crate::host::CpuOptions;
 use crate::{Error, Result};
 use std::collections::BTreeSet;
+use strata_plan::op::Op;
 use strata_plan::{Plan, ProgramKind, Queue, Step};
 
 /// More than one tile of 16, and not a whole number of them.
@@ -22,12 +23,12 @@ fn launch_of(step: &Step) -> Option<(u32, u32)> {
     Some((device, kernel_of(&step.action)?))
 }
 
-impl Judge for Untested {
+impl Observer for Untested {
     fn wants(&self, steps: &[Step]) -> bool {
         steps.iter().filter_map(launch_of).any(|launch| self.0.contains(&launch))
     }
 
-    fn hear(&mut self, plan: &Plan, comparison: Comparison) -> Result<()> {
+    fn observe(&mut self, plan: &Plan, comparison: Comparison) -> Result<()> {
         if comparison.failed() {
             return Err(Error::Fault(format!(
                 "a known-answer test failed: this GPU and the CPU disagree.\n{}\
@@ -35,29 +36,60 @@ impl Judge for Untested {
                 report::comparison(plan, &comparison)
             )));
         }
-        if 2 * comparison.tied <= comparison.run.control.tokens as usize {
-            let steps = &plan.programs[comparison.run.program].steps[comparison.steps];
+        if 2 * comparison.tied <= comparison.run.control().tokens as usize {
+            let steps = &plan.programs[comparison.run.program()].steps[comparison.steps];
             steps.iter().filter_map(launch_of).for_each(|launch| _ = self.0.remove(&launch));
         }
         Ok(())
     }
 }
 
-/// Compares every distinct kernel with the CPU, in the first operation that uses it.
+/// Compares every distinct kernel with the CPU, in the first operation that uses it, and attention's again at depth.
 pub fn known_answers(executor: &mut Executor, options: CpuOptions) -> Result<()> {
     let plan = executor.plan.clone();
-    let windows = tour::window_capacities(&plan);
+    let steps = script::decode_capacities(&plan);
     let mut moves = vec![Move::Chunk(CHUNK_TOKENS)];
-    moves.extend(windows.iter().map(|&tokens| Move::Window { tokens, kept: tokens - tokens / 3 }));
-    moves.push(Move::Draft);
-    let mut checker = Checker::new(&plan, options, CHUNK_TOKENS, CHUNK_TOKENS + windows.iter().sum::<u32>() + 2)?;
-    let steps = plan.programs.iter().flat_map(|program| &program.steps).filter(|step| step.operation.is_some());
+    moves.extend(steps.iter().map(|&tokens| Move::Decode { tokens, kept: tokens - tokens / 3 }));
+    moves.extend([Move::Draft, Move::Encode(script::IMAGE_TOKENS)]);
+    let operations = plan.programs.iter().flat_map(|program| &program.operations);
+    let deepest = operations.filter_map(|operation| deep::depth(&operation.op)).max().unwrap_or(0);
+    let depth = CHUNK_TOKENS + deepest.max(steps.iter().sum::<u32>() + 2).min(plan.model.context);
+    let mut checker = Checker::new(&plan, options, CHUNK_TOKENS, depth)?;
+
+    // The peer comes first, or a step that uses it would be blamed for its faults.
+    peer::compare(&mut checker, executor)?;
+    prove(
+        &plan,
+        |_| true,
+        |attempt, untested| {
+            script::play(executor, &moves, Base::Near, attempt, |executor, run| {
+                checker.run(executor, run, untested)?;
+                executor.check_logits(run)
+            })
+        },
+    )?;
+    prove(
+        &plan,
+        |op| deep::depth(op).is_some(),
+        |attempt, untested| deep::compare(&mut checker, executor, CHUNK_TOKENS, attempt, untested),
+    )
+}
+
+/// Has `compare` try until it has tested every kernel of the operations that are `wanted`.
+fn prove(
+    plan: &Plan,
+    wanted: fn(&Op) -> bool,
+    mut compare: impl FnMut(u32, &mut Untested) -> Result<()>,
+) -> Result<()> {
+    let steps = plan.programs.iter().flat_map(|program| {
+        program
+            .steps
+            .iter()
+            .filter(|step| step.operation.is_some_and(|index| wanted(&program.operations[index as usize].op)))
+    });
     let mut untested = Untested(steps.filter_map(launch_of).collect());
     for attempt in 0..ATTEMPTS {
-        tour::play(executor, &moves, attempt, |executor, run| {
-            checker.run(executor, run, &mut untested)?;
-            executor.check_logits(run)
-        })?;
+        compare(attempt, &mut untested)?;
         if untested.0.is_empty() {
             return Ok(());
         }
@@ -74,12 +106,24 @@ pub fn known_answers(executor: &mut Executor, options: CpuOptions) -> Result<()>
 pub fn rehearse(executor: &mut Executor) -> Result<()> {
     let context = executor.plan.model.context;
     let at_the_end = |tokens: u32| Move::Restart(context.saturating_sub(tokens));
-    let chunk = executor.capacity(ProgramKind::Chunk);
+    let chunk = executor.capacity(ProgramKind::Prefill);
     let mut moves = vec![at_the_end(chunk), Move::Chunk(chunk)];
-    for tokens in tour::window_capacities(&executor.plan) {
-        moves.extend([at_the_end(tokens), Move::Window { tokens, kept: tokens }]);
+    for tokens in script::decode_capacities(&executor.plan) {
+        moves.extend([at_the_end(tokens), Move::Decode { tokens, kept: tokens }]);
     }
-    moves.extend([at_the_end(1), Move::Draft]);
-    tour::play(executor, &moves, 0, Executor::run)
-        .map_err(|error| Error::Fault(format!("the rehearsal at the end of the context failed: {error}")))
+    moves.extend([at_the_end(1), Move::Draft, Move::Encode(u32::MAX)]);
+    let plan = executor.plan.clone();
+    let run = |executor: &mut Executor, run: &Run| {
+        let program = &plan.programs[run.program()];
+        let on_gpus = program.steps.iter().rposition(|step| step.queue != Queue::Host).map_or(0, |last| last + 1);
+        // Last layers that run on the CPU would take minutes over such a chunk.
+        if program.kind == ProgramKind::Prefill && on_gpus < program.steps.len() {
+            return (0..on_gpus).try_for_each(|step| executor.run_step(run, step));
+        }
+        executor.run(run).and_then(|()| executor.check_logits(run))
+    };
+    script::play(executor, &moves, Base::Far, 0, run).map_err(|error| match error {
+        Error::Fault(cause) => Error::Fault(format!("the rehearsal at the end of the context failed: {cause}")),
+        other => other,
+    })
 }

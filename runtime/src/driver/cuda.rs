@@ -4,6 +4,7 @@ use super::*;
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::ptr::{null, null_mut};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 /// cudarc panics at the first use of a symbol that the library lacks, so all are looked up at the start.
 #[rustfmt::skip]
@@ -16,6 +17,7 @@ const SYMBOLS: &[&str] = &[
     "cuStreamQuery", "cuEventCreate", "cuEventRecord", "cuStreamWaitEvent", "cuEventElapsedTime",
     "cuStreamBeginCapture_v2", "cuStreamEndCapture", "cuGraphInstantiateWithFlags", "cuGraphDestroy", "cuGraphUpload",
     "cuGraphLaunch", "cuGraphExecDestroy", "cuMemHostRegister_v2", "cuEventQuery",
+    "cuMemHostUnregister", "cuDeviceGetLuid", "cuDevicePrimaryCtxRelease_v2",
 ];
 
 macro_rules! call {
@@ -44,6 +46,18 @@ fn check(call: &'static str, status: CUresult) -> Result<()> {
 }
 
 struct Cuda;
+
+/// What lasts until the contexts are released. Like them, it belongs to the process.
+struct Retained {
+    /// A device for each time that its context was retained.
+    devices: Vec<sys::CUdevice>,
+    images: Vec<Vec<u64>>,
+}
+
+fn retained() -> MutexGuard<'static, Retained> {
+    static RETAINED: Mutex<Retained> = Mutex::new(Retained { devices: Vec::new(), images: Vec::new() });
+    RETAINED.lock().unwrap_or_else(PoisonError::into_inner)
+}
 
 pub fn open() -> Result<Arc<dyn Driver>> {
     let unusable = |cause| Err(DriverError { call: "loading NVIDIA's driver", cause });
@@ -107,7 +121,18 @@ impl Driver for Cuda {
     fn context(&self, ordinal: u32) -> Result<Context> {
         let (device, mut context) = (device(ordinal as c_int)?, null_mut());
         call!(cuDevicePrimaryCtxRetain(&mut context, device))?;
+        retained().devices.push(device);
         Ok(Context(context as usize))
+    }
+
+    unsafe fn release_contexts(&self) -> Result<()> {
+        let mut retained = retained();
+        // The driver resets a primary context when its last reference goes.
+        while let Some(device) = retained.devices.pop() {
+            call!(cuDevicePrimaryCtxRelease_v2(device))?;
+        }
+        retained.images.clear();
+        Ok(())
     }
 
     fn make_current(&self, context: Context) -> Result<()> {
@@ -144,6 +169,17 @@ impl Driver for Cuda {
         Ok(Pinned { host, device })
     }
 
+    unsafe fn unpin(&self, host: usize) -> Result<()> {
+        call!(cuMemHostUnregister(pointer(host)))
+    }
+
+    fn pinning_budget(&self, ordinal: u32) -> Option<u64> {
+        let (device, mut luid, mut nodes) = (device(ordinal as c_int).ok()?, [0u8; 8], 0);
+        // Only a device under WDDM has one.
+        call!(cuDeviceGetLuid(luid.as_mut_ptr().cast(), &mut nodes, device)).ok()?;
+        strata_system::gpu_shared_memory_left(luid)
+    }
+
     unsafe fn free_pinned(&self, memory: Pinned) -> Result<()> {
         call!(cuMemFreeHost(pointer(memory.host)))
     }
@@ -152,10 +188,11 @@ impl Driver for Cuda {
         let entry = CString::new(entry)
             .map_err(|error| DriverError { call: "cuModuleGetFunction", cause: error.to_string() })?;
         // The driver may read the ELF image's headers in place, and under lazy loading may come back to it.
-        let aligned = vec![0u64; image.len().div_ceil(8)].leak();
-        bytemuck::cast_slice_mut(aligned)[..image.len()].copy_from_slice(image);
+        let mut aligned = vec![0u64; image.len().div_ceil(8)];
+        bytemuck::cast_slice_mut(&mut aligned)[..image.len()].copy_from_slice(image);
         let (mut module, mut function) = (null_mut(), null_mut());
         call!(cuModuleLoadData(&mut module, aligned.as_ptr().cast()))?;
+        retained().images.push(aligned);
         // Under lazy loading, this is the call that puts the code on the device.
         call!(cuModuleGetFunction(&mut function, module, entry.as_ptr()))?;
         Ok(Function(function as usize))
@@ -181,12 +218,12 @@ impl Driver for Cuda {
     }
 
     unsafe fn launch(&self, stream: Stream, config: &LaunchConfig, parameters: &KernelParameters) -> Result<()> {
-        let mut early = sys::CUlaunchAttribute {
+        let mut dependent = sys::CUlaunchAttribute {
             id: sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
             pad: [0; 4],
             value: sys::CUlaunchAttributeValue { pad: [0; 64] },
         };
-        early.value.programmaticStreamSerializationAllowed = 1;
+        dependent.value.programmaticStreamSerializationAllowed = 1;
         let launch = sys::CUlaunchConfig {
             gridDimX: config.grid[0],
             gridDimY: config.grid[1],
@@ -196,8 +233,8 @@ impl Driver for Cuda {
             blockDimZ: 1,
             sharedMemBytes: config.dynamic_shared_bytes,
             hStream: pointer(stream.0),
-            attrs: &mut early,
-            numAttrs: config.early.into(),
+            attrs: &mut dependent,
+            numAttrs: config.dependent.into(),
         };
         let mut arguments = [std::ptr::from_ref(parameters).cast_mut().cast::<c_void>()];
         call!(cuLaunchKernelEx(&launch, pointer(config.function.0), arguments.as_mut_ptr(), null_mut()))
@@ -212,7 +249,7 @@ impl Driver for Cuda {
         }
     }
 
-    fn zero(&self, stream: Stream, address: u64, bytes: u64) -> Result<()> {
+    unsafe fn zero(&self, stream: Stream, address: u64, bytes: u64) -> Result<()> {
         call!(cuMemsetD8Async(address, 0, bytes as usize, pointer(stream.0)))
     }
 
@@ -268,7 +305,7 @@ impl Driver for Cuda {
         call!(cuGraphLaunch(pointer(graph.0), pointer(stream.0)))
     }
 
-    fn destroy_graph(&self, graph: Graph) -> Result<()> {
+    unsafe fn destroy_graph(&self, graph: Graph) -> Result<()> {
         call!(cuGraphExecDestroy(pointer(graph.0)))
     }
 }

@@ -1,7 +1,8 @@
 //! The few CUDA driver calls that the runtime makes, as a trait, so that tests can put an emulator behind them.
 //!
 //! The rules are CUDA's. Calls act on the calling thread's current context. Work given to a stream is asynchronous,
-//! and its errors surface in a later call. Nothing is freed but staging memory and graphs: the rest ends with the process.
+//! and its errors surface in a later call. Only staging memory and graphs are freed one by one: the rest ends with its
+//! context, or with the process.
 
 mod cuda;
 
@@ -49,17 +50,27 @@ pub struct DeviceInfo {
     pub integrated: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Context(pub usize);
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Stream(pub usize);
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Event(pub usize);
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Function(pub usize);
-/// An instantiated graph.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Graph(pub usize);
+macro_rules! handles {
+    ($($(#[$doc:meta])* $name:ident),*) => { $(
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        pub struct $name(usize);
+
+        impl $name {
+            /// # Safety
+            /// The driver that is given the handle must have made `raw` for such a thing.
+            pub unsafe fn from_raw(raw: usize) -> Self {
+                Self(raw)
+            }
+
+            pub fn raw(self) -> usize {
+                self.0
+            }
+        }
+    )* };
+}
+
+handles!(Context, Stream, Event, Function, /** An instantiated graph. */ Graph);
 
 /// Page-locked memory, by its address on the host and on every GPU.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -83,7 +94,7 @@ pub struct LaunchConfig {
     pub threads: u32,
     pub dynamic_shared_bytes: u32,
     /// Programmatic stream serialization.
-    pub early: bool,
+    pub dependent: bool,
 }
 
 /// One copy's two ends. Host ends are host addresses, of pinned or ordinary memory.
@@ -102,6 +113,11 @@ pub trait Driver: Send + Sync {
     /// The device's primary context, the same at every call. It does not become current.
     fn context(&self, ordinal: u32) -> Result<Context>;
     fn make_current(&self, context: Context) -> Result<()>;
+    /// Ends every context of the process, which frees all that was allocated, pinned or loaded in it.
+    ///
+    /// # Safety
+    /// No GPU may be at work, and nothing that came from those contexts may be used afterwards.
+    unsafe fn release_contexts(&self) -> Result<()>;
 
     fn free_bytes(&self) -> Result<u64>;
     /// Uninitialised device memory, aligned to 256 bytes.
@@ -113,6 +129,13 @@ pub trait Driver: Send + Sync {
     /// # Safety
     /// The memory must stay allocated for as long as any GPU is given work.
     unsafe fn pin(&self, host: usize, bytes: u64) -> Result<Pinned>;
+    /// Undoes [`Self::pin`].
+    ///
+    /// # Safety
+    /// No GPU may use the memory any more.
+    unsafe fn unpin(&self, host: usize) -> Result<()>;
+    /// How much more the OS would let this device address of the host's memory, where it has such a budget.
+    fn pinning_budget(&self, ordinal: u32) -> Option<u64>;
     /// # Safety
     /// Nothing may use the memory any more.
     unsafe fn free_pinned(&self, memory: Pinned) -> Result<()>;
@@ -130,7 +153,10 @@ pub trait Driver: Send + Sync {
     /// Both ends must be valid for `bytes`, and otherwise untouched, until the stream has run the copy.
     unsafe fn copy(&self, stream: Stream, transfer: Transfer, bytes: u64) -> Result<()>;
     /// Zeroes device memory.
-    fn zero(&self, stream: Stream, address: u64, bytes: u64) -> Result<()>;
+    ///
+    /// # Safety
+    /// As for the target of a copy.
+    unsafe fn zero(&self, stream: Stream, address: u64, bytes: u64) -> Result<()>;
     /// Whether the stream has finished all its work. Never blocks.
     fn is_idle(&self, stream: Stream) -> Result<bool>;
 
@@ -148,5 +174,7 @@ pub trait Driver: Send + Sync {
     /// # Safety
     /// As for each launch and copy in the graph.
     unsafe fn launch_graph(&self, stream: Stream, graph: Graph) -> Result<()>;
-    fn destroy_graph(&self, graph: Graph) -> Result<()>;
+    /// # Safety
+    /// The graph may not be used again.
+    unsafe fn destroy_graph(&self, graph: Graph) -> Result<()>;
 }

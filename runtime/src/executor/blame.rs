@@ -14,12 +14,15 @@ pub fn describe_program(program: &Program) -> String {
     format!("the {} program of capacity {}", program.kind.name(), program.capacity)
 }
 
-pub fn describe_run(plan: &Plan, Run { program, control }: Run) -> String {
-    let program = &plan.programs[program];
+pub fn describe_run(plan: &Plan, run: &Run) -> String {
+    let (program, control) = (&plan.programs[run.program], run.control());
     let (count, plural) = (control.tokens, if control.tokens == 1 { "" } else { "s" });
+    let sequences = run.table.segments().count();
     let place = match program.kind {
+        ProgramKind::Encode => format!("{count} token{plural} of an image"),
         ProgramKind::Head => format!("{count} row{plural} from row {} of the last chunk", control.first_row),
-        _ => format!("{count} token{plural} at position {}", control.position),
+        _ if sequences > 1 => format!("{count} tokens of {sequences} sequences"),
+        _ => format!("{count} token{plural} at position {}", run.position()),
     };
     format!("{}, on {place}", describe_program(program))
 }
@@ -50,7 +53,7 @@ pub fn describe_step(plan: &Plan, program: &Program, index: usize) -> String {
 }
 
 /// The record comes from a kernel that has already gone wrong, so none of its fields is trusted.
-pub fn guard(plan: &Plan, run: Run, Fault { kind, step, argument, index, limit, .. }: Fault) -> Error {
+pub fn guard(plan: &Plan, run: &Run, Fault { kind, step, argument, index, limit, .. }: Fault) -> Error {
     let program = &plan.programs[run.program];
     if step & PEER_STEP != 0 {
         return Error::Fault(format!(
@@ -66,8 +69,8 @@ pub fn guard(plan: &Plan, run: Run, Fault { kind, step, argument, index, limit, 
     };
     if kind == FAULT_HOST_LATE {
         return Error::Fault(format!(
-            "the GPU waited for the host's answer in {buffer} for its limit of {limit} ms, in {} of {}; the process \
-             may have been stopped or swapped out, or have more --threads than free cores",
+            "the GPU waited for the host's answer in {buffer} for its limit of {limit} ms, in {} of {}, although \
+             the host was ahead of it; {SELF_TEST}",
             describe_step(plan, program, step as usize),
             describe_run(plan, run)
         ));
@@ -82,7 +85,7 @@ pub fn guard(plan: &Plan, run: Run, Fault { kind, step, argument, index, limit, 
     Error::Fault(format!("{cause}, in {step} of {}; {SELF_TEST}", describe_run(plan, run)))
 }
 
-pub fn steps(plan: &Plan, run: Run, suspects: Range<usize>, cause: Error) -> Error {
+pub fn steps(plan: &Plan, run: &Run, suspects: Range<usize>, cause: Error) -> Error {
     let (program, place) = (&plan.programs[run.program], describe_run(plan, run));
     if suspects.len() == 1 {
         return Error::Fault(format!(
@@ -102,9 +105,9 @@ pub fn steps(plan: &Plan, run: Run, suspects: Range<usize>, cause: Error) -> Err
     ))
 }
 
-pub fn logits(plan: &Plan, run: Run, row: u32) -> Error {
+pub fn logits(plan: &Plan, run: &Run, row: u32) -> Error {
     let program = &plan.programs[run.program];
-    let last = program.steps.iter().rposition(|step| step.accesses.iter().any(|a| a.buffer == plan.ports.shortlists));
+    let last = program.steps.iter().rposition(|step| step.accesses.iter().any(|a| a.buffer == plan.ports.top_k));
     Error::Fault(format!(
         "row {row} of buffer `{}` is not finite, found by {} of {}; {SELF_TEST}: it names the first operation at fault",
         plan.buffers[plan.ports.logits.index()].name,

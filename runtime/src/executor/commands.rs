@@ -1,28 +1,30 @@
 //! Steps with every handle and address looked up, so that issuing one is a single driver call.
 
-use crate::driver::{Event, Graph, LaunchConfig, Transfer};
-use crate::gpus::{Gpus, Lane};
+use crate::driver::{Event, Graph, LaunchConfig};
+use crate::gpu_stream::GpuStream;
+use crate::gpus::Gpus;
 use crate::memory::{Memory, Region};
 use crate::{Error, Result};
 use bytemuck::Zeroable;
 use strata_plan::abi::{Control, KernelParameters};
 use strata_plan::{Access, Action, Count, Extent, Launch, Plan, Program, ProgramKind, Queue, Step};
 
-/// The first driver whose graphs can hold an early launch. On an older one, kernels just run one after another.
-const EARLY_LAUNCH_DRIVER: u32 = 12030;
+/// The first driver whose graphs can hold a dependent launch. On an older one, kernels just run one after another.
+const DEPENDENT_LAUNCH_DRIVER: u32 = 12030;
 
 pub enum Command {
     /// A step that the executor runs itself, or a hand-off from the host, which the order of issue gives.
     Nothing,
     Launch {
-        lane: Lane,
+        gpu_stream: GpuStream,
         config: LaunchConfig,
         grid: [Count; 3],
         parameters: Box<KernelParameters>,
     },
     Copy {
-        lane: Lane,
-        transfer: Transfer,
+        gpu_stream: GpuStream,
+        from: Region,
+        to: Region,
         extent: Extent,
     },
     HostCopy {
@@ -31,31 +33,31 @@ pub enum Command {
         extent: Extent,
     },
     Record {
-        lane: Lane,
+        gpu_stream: GpuStream,
         event: Event,
     },
     Wait {
-        lane: Lane,
+        gpu_stream: GpuStream,
         event: Event,
     },
-    /// The host waits for all that the signalling lane has been given.
+    /// The host waits for all that the signalling stream has been given.
     Finish {
-        lane: Lane,
+        gpu_stream: GpuStream,
     },
 }
 
 pub fn prepare(plan: &Plan, program: &Program, gpus: &Gpus, memory: &Memory) -> Result<Vec<Command>> {
     let region = |access: &Access| {
         let buffer = memory.buffer(access.buffer);
-        buffer.part(access.offset, buffer.bytes - access.offset)
+        buffer.part(access.offset, buffer.bytes() - access.offset)
     };
     let command = |index: usize, step: &Step| {
-        let lane = match step.queue {
-            Queue::Gpu { device, stream } => Some(gpus.lane(device, stream).clone()),
+        let gpu_stream = match step.queue {
+            Queue::Gpu { device, stream } => Some(gpus.gpu_stream(device, stream).clone()),
             Queue::Host => None,
         };
-        Some(match (&step.action, lane, step.accesses.as_slice()) {
-            (Action::Launch(launch), Some(lane), accesses) => {
+        Some(match (&step.action, gpu_stream, step.accesses.as_slice()) {
+            (Action::Launch(launch), Some(gpu_stream), accesses) => {
                 let mut parameters = Box::new(KernelParameters::zeroed());
                 parameters.fault = memory.buffer(plan.ports.fault).device_address()?;
                 (parameters.step, parameters.argument_count) = (index as u32, accesses.len() as u32);
@@ -64,29 +66,37 @@ pub fn prepare(plan: &Plan, program: &Program, gpus: &Gpus, memory: &Memory) -> 
                 }
                 parameters.scalars = launch.scalars;
                 for (argument, access) in accesses.iter().enumerate() {
+                    // Where pinning was refused, a kernel gets no experts to pull, and is never ordered to.
+                    let nothing = Access { extent: Extent::fixed(0), ..accesses[0] };
+                    let is_pageable = region(access).device_address().is_none();
+                    let is_expert = || plan.offloaded_experts().any(|experts| experts == access.buffer);
+                    let access = if is_pageable && is_expert() { &nothing } else { access };
                     *parameters.addresses.get_mut(argument)? = region(access).device_address()?;
                     parameters.bounds[argument] = access.into();
                 }
                 let kernel = &plan.kernels[launch.kernel as usize];
                 let config = LaunchConfig {
-                    function: gpus.function(&lane, launch.kernel),
+                    function: gpus.function(&gpu_stream, launch.kernel),
                     grid: [0; 3],
                     threads: kernel.threads,
                     dynamic_shared_bytes: kernel.dynamic_shared_bytes,
-                    early: gpus.driver_version >= EARLY_LAUNCH_DRIVER && starts_early(program, index, launch),
+                    dependent: gpus.driver_version >= DEPENDENT_LAUNCH_DRIVER && is_dependent(program, index, launch),
                 };
-                Command::Launch { lane, config, grid: launch.grid, parameters }
+                Command::Launch { gpu_stream, config, grid: launch.grid, parameters }
             }
-            (Action::Copy, Some(lane), [from, to]) => {
-                Command::Copy { lane, transfer: region(from).transfer_to(region(to))?, extent: from.extent }
+            (Action::Copy, Some(gpu_stream), [from, to]) => {
+                region(from).transfer_to(region(to))?;
+                Command::Copy { gpu_stream, from: region(from), to: region(to), extent: from.extent }
             }
             (Action::Copy, None, [from, to]) => {
                 Command::HostCopy { from: region(from), to: region(to), extent: from.extent }
             }
-            (Action::Signal { event }, Some(lane), _) => Command::Record { lane, event: gpus.event(*event)?.0 },
-            (Action::Wait { event }, lane, _) => match (gpus.event(*event), lane) {
-                (Some(&(event, _)), Some(lane)) => Command::Wait { lane, event },
-                (Some((_, lane)), None) => Command::Finish { lane: lane.clone() },
+            (Action::Signal { event }, Some(gpu_stream), _) => {
+                Command::Record { gpu_stream, event: gpus.event(*event)?.0 }
+            }
+            (Action::Wait { event }, gpu_stream, _) => match (gpus.event(*event), gpu_stream) {
+                (Some(&(event, _)), Some(gpu_stream)) => Command::Wait { gpu_stream, event },
+                (Some((_, gpu_stream)), None) => Command::Finish { gpu_stream: gpu_stream.clone() },
                 (None, _) => Command::Nothing,
             },
             (Action::Host | Action::Signal { .. }, None, _) | (Action::Experts(_), ..) => Command::Nothing,
@@ -103,38 +113,43 @@ pub fn prepare(plan: &Plan, program: &Program, gpus: &Gpus, memory: &Memory) -> 
 }
 
 /// Only a kernel can let the next one in early, and only within one graph.
-fn starts_early(program: &Program, index: usize, launch: &Launch) -> bool {
+fn is_dependent(program: &Program, index: usize, launch: &Launch) -> bool {
     let follows =
         |before: &Step| before.queue == program.steps[index].queue && matches!(before.action, Action::Launch(_));
-    launch.early && program.steps[..index].last().is_some_and(follows)
+    launch.dependent && program.steps[..index].last().is_some_and(follows)
 }
 
-pub fn launch_graph(lane: &Lane, graph: Graph) -> Result<()> {
+pub fn launch_graph(gpu_stream: &GpuStream, graph: Graph) -> Result<()> {
     // SAFETY: graphs hold only steps of a verified plan, and a run is readied only if it lies within the plan's limits.
-    Ok(unsafe { lane.enter()?.launch_graph(lane.stream, graph) }?)
+    Ok(unsafe { gpu_stream.enter()?.launch_graph(gpu_stream.stream, graph) }?)
 }
 
 impl Command {
-    pub fn issue(&self, memory: &Memory, control: Control, overlap: bool) -> Result<()> {
+    /// A copy of a cache leaves out the entries before cache index `base`, which are other sequences'.
+    pub fn issue(&self, memory: &Memory, control: Control, base: u32, overlap: bool) -> Result<()> {
         match self {
             Self::Nothing => {}
-            Self::Launch { lane, config, grid, parameters } => {
+            Self::Launch { gpu_stream, config, grid, parameters } => {
                 let grid = grid.map(|count| count.at(control.tokens) as u32);
-                let config = LaunchConfig { grid, early: config.early && overlap, ..*config };
+                let config = LaunchConfig { grid, dependent: config.dependent && overlap, ..*config };
                 // SAFETY: the verifier found the step's accesses within their buffers, and ordered against all others.
-                unsafe { lane.enter()?.launch(lane.stream, &config, parameters) }?;
+                unsafe { gpu_stream.enter()?.launch(gpu_stream.stream, &config, parameters) }?;
             }
-            Self::Copy { lane, transfer, extent } => {
+            Self::Copy { gpu_stream, from, to, extent } => {
+                let skipped = u64::from(base / extent.span) * u64::from(extent.per_span);
+                let bytes = extent.at(control.start, control.tokens) - skipped;
+                let transfer = from.part(skipped, bytes).transfer_to(to.part(skipped, bytes));
+                let transfer = transfer.expect("it was found when the step was prepared");
                 // SAFETY: as for a launch.
-                unsafe { lane.enter()?.copy(lane.stream, *transfer, extent.at(control.position, control.tokens)) }?;
+                unsafe { gpu_stream.enter()?.copy(gpu_stream.stream, transfer, bytes) }?;
             }
             Self::HostCopy { from, to, extent } => {
-                let bytes = extent.at(control.position, control.tokens);
+                let bytes = extent.at(control.start, control.tokens);
                 memory.copy([(from.part(0, bytes), to.part(0, bytes))])?;
             }
-            Self::Record { lane, event } => lane.enter()?.record(lane.stream, *event)?,
-            Self::Wait { lane, event } => lane.enter()?.wait(lane.stream, *event)?,
-            Self::Finish { lane } => lane.finish()?,
+            Self::Record { gpu_stream, event } => gpu_stream.enter()?.record(gpu_stream.stream, *event)?,
+            Self::Wait { gpu_stream, event } => gpu_stream.enter()?.wait(gpu_stream.stream, *event)?,
+            Self::Finish { gpu_stream } => gpu_stream.finish()?,
         }
         Ok(())
     }

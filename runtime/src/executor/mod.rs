@@ -10,36 +10,63 @@ pub use commands::launch_graph;
 pub use pipeline::Pipeline;
 
 use crate::driver::Graph;
-use crate::gpus::{Gpus, Lane};
+use crate::gpu_stream::GpuStream;
+use crate::gpus::Gpus;
 use crate::host::Processor;
 use crate::memory::{Memory, Region};
-use crate::tiers::{Machine, Tiers};
-use crate::{Error, Result};
+use crate::offload::{Offload, PeerRequest, Resources};
+use crate::read_ahead::ReadAhead;
+use crate::{Error, Result, files};
 use commands::Command;
 use std::ops::Range;
 use std::sync::Arc;
+use strata_command::console;
 use strata_plan::abi::{self, Control};
-use strata_plan::{Action, BufferId, Plan, Program, ProgramKind, Queue, Role, Step};
+use strata_plan::op::Op;
+use strata_plan::{
+    Action, BufferId, Plan, Program, ProgramKind, Queue, Role, RowLimits, RowTable, Segment, Step, Verified,
+};
 
-/// One run of one program.
-#[derive(Clone, Copy, Debug)]
+/// One run of one program, whose rows lie within the plan's limits. Only the executor makes one.
+#[derive(Clone, Debug)]
 pub struct Run {
-    pub program: usize,
-    pub control: Control,
+    program: usize,
+    table: Arc<RowTable>,
+}
+
+impl Run {
+    pub fn program(&self) -> usize {
+        self.program
+    }
+
+    pub fn table(&self) -> &RowTable {
+        &self.table
+    }
+
+    pub fn control(&self) -> Control {
+        self.table.control()
+    }
+
+    /// Of its first row.
+    pub fn position(&self) -> u32 {
+        self.table.rows()[0].position
+    }
 }
 
 /// Steps that are issued with one call.
 struct Group {
     steps: Range<usize>,
-    graph: Option<(Lane, Graph)>,
+    graph: Option<(GpuStream, Graph)>,
 }
 
 pub struct Executor {
-    pub plan: Arc<Plan>,
+    pub plan: Arc<Verified<Plan>>,
     /// Ahead of the memory, which its threads use until it is dropped.
-    pub tiers: Tiers,
+    pub offload: Offload,
     pub gpus: Gpus,
     pub memory: Memory,
+    pub read_ahead: ReadAhead,
+    limits: RowLimits,
     processor: Processor,
     /// For each program.
     commands: Vec<Vec<Command>>,
@@ -50,16 +77,28 @@ pub struct Executor {
 
 impl Executor {
     pub fn new(
-        plan: Arc<Plan>,
+        plan: Arc<Verified<Plan>>,
         gpus: Gpus,
         memory: Memory,
         processor: Processor,
-        tiers: Tiers,
+        offload: Offload,
         step_by_step: bool,
     ) -> Result<Self> {
         let prepare = |program| commands::prepare(&plan, program, &gpus, &memory);
         let commands = plan.programs.iter().map(prepare).collect::<Result<_>>()?;
-        let mut executor = Self { plan, tiers, gpus, memory, processor, commands, groups: Vec::new(), step_by_step };
+        let limits = plan.row_limits();
+        let mut executor = Self {
+            plan,
+            limits,
+            read_ahead: ReadAhead::default(),
+            offload,
+            gpus,
+            memory,
+            processor,
+            commands,
+            groups: Vec::new(),
+            step_by_step,
+        };
         if !step_by_step {
             executor.groups =
                 (0..executor.commands.len()).map(|program| executor.capture_groups(program)).collect::<Result<_>>()?;
@@ -70,32 +109,32 @@ impl Executor {
     fn capture_groups(&self, index: usize) -> Result<Vec<Group>> {
         let group = |(steps, queue): (Range<usize>, Queue)| {
             let Queue::Gpu { device, stream } = queue else { return Ok(Group { steps, graph: None }) };
-            let lane = self.gpus.lane(device, stream);
-            let graph = self.capture(index, lane, steps.clone())?;
-            Ok(Group { steps, graph: Some((lane.clone(), graph)) })
+            let gpu_stream = self.gpus.gpu_stream(device, stream);
+            let graph = self.capture(index, gpu_stream, steps.clone())?;
+            Ok(Group { steps, graph: Some((gpu_stream.clone(), graph)) })
         };
-        let groups = group_steps(&self.plan.programs[index], |step| self.tiers.serves_in_graph(step));
+        let groups = group_steps(&self.plan.programs[index], |step| self.offload.serves_in_graph(step));
         let groups = groups.into_iter().map(group).collect::<Result<_>>()?;
         self.gpus.finish()?;
         Ok(groups)
     }
 
-    /// Makes a graph of launches and copies, which must all belong to `lane`. It serves every position and token count.
-    pub fn capture(&self, index: usize, lane: &Lane, steps: impl Iterator<Item = usize>) -> Result<Graph> {
+    /// Makes a graph of launches and copies, which must all belong to `gpu_stream`. It serves every position and token count.
+    pub fn capture(&self, index: usize, gpu_stream: &GpuStream, steps: impl Iterator<Item = usize>) -> Result<Graph> {
         let program = &self.plan.programs[index];
-        let position = self.plan.model.context.saturating_sub(program.capacity);
-        let largest = Control { position, tokens: program.capacity, ..Control::default() };
+        let start = self.plan.model.pool.saturating_sub(program.capacity);
+        let largest = Control { start, tokens: program.capacity, ..Control::default() };
         let failed = |what: String, error| {
             Error::Fault(format!("{error}, while capturing {what}; --step-by-step runs without graphs"))
         };
         let whole = |error| failed(blame::describe_program(program), error);
-        let driver = lane.enter()?;
-        driver.begin_capture(lane.stream).map_err(|error| whole(Error::from(error)))?;
+        let driver = gpu_stream.enter()?;
+        driver.begin_capture(gpu_stream.stream).map_err(|error| whole(Error::from(error)))?;
         for step in steps {
-            let issued = self.commands[index][step].issue(&self.memory, largest, true);
+            let issued = self.commands[index][step].issue(&self.memory, largest, 0, true);
             issued.map_err(|error| failed(blame::describe_step(&self.plan, program, step), error))?;
         }
-        driver.end_capture(lane.stream).map_err(|error| whole(error.into()))
+        driver.end_capture(gpu_stream.stream).map_err(|error| whole(error.into()))
     }
 
     /// The most tokens that one run of this kind takes: 0 if the plan has no such program.
@@ -109,53 +148,110 @@ impl Executor {
             .unwrap_or(0)
     }
 
-    /// Chooses the smallest program that holds the run, and checks that the run stays within the plan.
-    fn choose(&self, kind: ProgramKind, control: Control) -> Result<Run> {
-        let (Control { position, tokens, .. }, context) = (control, self.plan.model.context);
-        if u64::from(position) + u64::from(tokens) > u64::from(context) {
-            return Err(Error::Fault(format!("{tokens} tokens at position {position} pass the context of {context}")));
+    /// Chooses the smallest program that holds the rows.
+    fn choose(&self, kind: ProgramKind, table: RowTable) -> Result<Run> {
+        let (tokens, abi) = (table.control().tokens, self.plan.abi);
+        let refuse = |what: &str| Err(Error::Fault(format!("the plan has no {} program for {what}", kind.name())));
+        if kind != ProgramKind::Decode && table.segments().count() > 1 {
+            return refuse("several sequences");
+        }
+        if kind == ProgramKind::Decode && table.rows().iter().any(|row| row.count > abi.rollback) {
+            return refuse(&format!("more than {} tokens of a sequence", abi.rollback));
+        }
+        if !abi.has_row_table() && table.rows().iter().any(|row| row.rope != [row.position; 3]) {
+            return refuse("rope positions of their own");
         }
         let programs = self.plan.programs.iter().enumerate();
-        let fitting = programs.filter(|(_, program)| program.kind == kind && (1..=program.capacity).contains(&tokens));
+        let fitting = programs.filter(|(_, program)| program.kind == kind && tokens <= program.capacity);
         match fitting.min_by_key(|(_, program)| program.capacity) {
-            Some((program, _)) => Ok(Run { program, control }),
-            None => Err(Error::Fault(format!("the plan has no {kind:?} program for {tokens} tokens"))),
+            Some((program, _)) => Ok(Run { program, table: Arc::new(table) }),
+            None => refuse(&format!("{tokens} tokens")),
         }
     }
 
-    /// Readies a run that reads `tokens` from `position` on.
-    pub fn set_tokens(&self, kind: ProgramKind, position: u32, tokens: &[u32]) -> Result<Run> {
-        let count = u32::try_from(tokens.len()).unwrap_or(u32::MAX);
-        let run = self.choose(kind, Control { position, tokens: count, ..Control::default() })?;
-        self.memory.write(self.memory.buffer(self.plan.ports.history), position, tokens)?;
-        self.set_control(run)
-    }
-
-    /// Readies a run of the head on `count` of the last chunk's rows.
-    pub fn set_rows(&self, first_row: u32, row_stride: u32, count: u32) -> Result<Run> {
-        self.set_control(self.choose(ProgramKind::Head, Control { position: 0, tokens: count, first_row, row_stride })?)
-    }
-
-    fn set_control(&self, run: Run) -> Result<Run> {
-        self.memory.write(self.memory.buffer(self.plan.ports.control), 0, &[run.control])?;
-        let steps_begun = (std::mem::offset_of!(abi::Fault, steps_begun) / size_of::<u32>()) as u32;
-        self.memory.write(self.memory.buffer(self.plan.ports.fault), steps_begun, &[0u32])?;
+    /// Readies a run that reads the segments' tokens.
+    pub fn set_segments(&self, kind: ProgramKind, segments: &[Segment]) -> Result<Run> {
+        let run = self.choose(kind, RowTable::new(segments, self.limits).map_err(Error::Fault)?)?;
+        for segment in segments {
+            self.write_history(segment.base + segment.position, segment.tokens)?;
+        }
+        self.set_control(&run)?;
         Ok(run)
     }
 
-    /// Carries out the run that was readied last, and waits for it.
-    pub fn run(&mut self, run: Run) -> Result<()> {
-        let count = self.commands[run.program].len();
-        if self.step_by_step {
-            (0..count).try_for_each(|step| self.run_step(run, step))?;
-            return self.check_logits(run);
+    /// The same for text in the first sequence, at the start of the pool.
+    pub fn set_tokens(&self, kind: ProgramKind, position: u32, tokens: &[u32]) -> Result<Run> {
+        self.set_segments(kind, &[Segment::alone(position, tokens)])
+    }
+
+    /// Readies a run of the head on `count` of the last chunk's rows.
+    pub fn set_head_rows(&self, first_row: u32, row_stride: u32, count: u32) -> Result<Run> {
+        let table = RowTable::new(&[Segment::alone(0, &vec![0; count as usize])], self.limits).map_err(Error::Fault)?;
+        let run = self.choose(ProgramKind::Head, table.gathering(first_row, row_stride))?;
+        self.set_control(&run)?;
+        Ok(run)
+    }
+
+    /// Readies a run of the image encoder on a tile of so many tokens, whose pixels the caller puts in their port.
+    pub fn set_tile(&self, columns: u32, lines: u32) -> Result<Run> {
+        let places: Vec<_> = (0..lines).flat_map(|line| (0..columns).map(move |column| [0, line, column])).collect();
+        let (tokens, most) = (vec![0; places.len()], self.capacity(ProgramKind::Encode));
+        let tile = Segment { rope_positions: Some(&places), ..Segment::alone(0, &tokens) };
+        let table = RowTable::new(&[tile], RowLimits { context: most, pool: most, ..self.limits });
+        let run = self.choose(ProgramKind::Encode, table.map_err(Error::Fault)?)?;
+        self.set_control(&run)?;
+        Ok(run)
+    }
+
+    pub fn write_history(&self, cache_index: u32, tokens: &[u32]) -> Result<()> {
+        self.memory.write(self.memory.buffer(self.plan.ports.history), cache_index, tokens)
+    }
+
+    fn set_control(&self, run: &Run) -> Result<()> {
+        let (port, header) = (self.memory.buffer(self.plan.ports.control), size_of::<Control>() as u64);
+        self.memory.write(port, 0, &[run.control()])?;
+        if self.plan.abi.has_row_table() {
+            self.memory.write(port.part(header, port.bytes() - header), 0, run.table.rows())?;
         }
-        self.tiers.prepare(&self.plan, &self.memory, run)?;
+        let steps_begun = (std::mem::offset_of!(abi::Fault, steps_begun) / size_of::<u32>()) as u32;
+        self.memory.write(self.memory.buffer(self.plan.ports.fault), steps_begun, &[0u32])
+    }
+
+    /// Carries out the run that was readied last, and waits for it. Its logits may not be finite.
+    pub fn run(&mut self, run: &Run) -> Result<()> {
+        if self.step_by_step {
+            return self.run_stepwise(run);
+        }
+        match self.run_groups(run) {
+            Err(_) if self.fault().kind == abi::FAULT_HOST_LATE => self.run_again(run),
+            outcome => outcome,
+        }
+    }
+
+    fn run_stepwise(&mut self, run: &Run) -> Result<()> {
+        let outcome = (0..self.commands[run.program].len()).try_for_each(|step| self.run_step(run, step));
+        self.check_files().and(outcome)
+    }
+
+    /// A kernel gave up waiting for the host, and those after it computed rubbish. That was a decode step, which a run at the
+    /// same position takes back. Step by step no kernel has to wait, so this ends however slow the host is.
+    fn run_again(&mut self, run: &Run) -> Result<()> {
+        self.gpus.finish()?;
+        self.memory.zero([self.memory.buffer(self.plan.ports.fault)])?;
+        self.offload.start_over(&self.memory, &self.plan.programs[run.program])?;
+        console::log(&format!("The host was paused or late, so the step at position {} runs again.", run.position()));
+        self.run_stepwise(run)
+    }
+
+    fn run_groups(&mut self, run: &Run) -> Result<()> {
+        self.offload.prepare(&self.plan, run)?;
         for index in 0..self.groups[run.program].len() {
             let Group { steps, graph } = &self.groups[run.program][index];
             let steps = steps.clone();
             let issued = match graph {
-                Some((lane, graph)) => launch_graph(lane, *graph).and_then(|()| self.serve_graph(run, steps.clone())),
+                Some((gpu_stream, graph)) => {
+                    launch_graph(gpu_stream, *graph).and_then(|()| self.serve_graph(run, steps.clone()))
+                }
                 None => self.start(run, steps.start, true),
             };
             // The driver reports a kernel's failure in whichever call comes next.
@@ -164,13 +260,32 @@ impl Executor {
                 return self.judge(run, if on_host { steps } else { 0..steps.end }, issued);
             }
         }
-        self.finish(run)?;
-        self.check_logits(run)
+        // The host has read all that it will, and the GPU is still busy, so this costs no time.
+        let files = self.check_files();
+        files.and(self.finish(run))
+    }
+
+    fn check_files(&self) -> Result<()> {
+        files::check_unchanged(&self.memory.files)
+    }
+
+    fn fault(&self) -> abi::Fault {
+        self.memory.port(self.plan.ports.fault, 0)
+    }
+
+    /// Has one peer program answer a request, with the control record of `run`.
+    pub fn ask_peer(&self, run: &Run, program: usize, request: PeerRequest, sums: &mut [f32]) -> Result<()> {
+        let start = |program| start_peer(&self.groups, &self.commands, &self.memory, run, program);
+        self.judge(
+            &Run { program, ..run.clone() },
+            0..self.commands[program].len(),
+            self.offload.ask_peer(program, request, sums, &start),
+        )
     }
 
     /// Does the host's part of a graph that is running.
-    fn serve_graph(&mut self, run: Run, mut steps: Range<usize>) -> Result<()> {
-        if self.tiers.is_empty() {
+    fn serve_graph(&mut self, run: &Run, mut steps: Range<usize>) -> Result<()> {
+        if self.offload.is_empty() {
             return Ok(());
         }
         steps.try_for_each(|step| match self.plan.programs[run.program].steps[step].action {
@@ -180,45 +295,52 @@ impl Executor {
     }
 
     /// Carries out one step of the run that was readied last, and waits for it.
-    pub fn run_step(&mut self, run: Run, step: usize) -> Result<()> {
+    pub fn run_step(&mut self, run: &Run, step: usize) -> Result<()> {
         let outcome = self.issue(run, step, false).and_then(|()| self.gpus.finish());
         self.judge(run, step..step + 1, outcome)
     }
 
     /// Starts one step. With `overlap`, a launch may begin before the one ahead of it has ended.
-    pub fn issue(&mut self, run: Run, step: usize, overlap: bool) -> Result<()> {
+    pub fn issue(&mut self, run: &Run, step: usize, overlap: bool) -> Result<()> {
         if step == 0 {
-            self.tiers.prepare(&self.plan, &self.memory, run)?;
+            self.offload.prepare(&self.plan, run)?;
         }
         self.start(run, step, overlap)
     }
 
-    fn start(&mut self, run: Run, step: usize, overlap: bool) -> Result<()> {
+    fn start(&mut self, run: &Run, step: usize, overlap: bool) -> Result<()> {
         let program = &self.plan.programs[run.program];
         match program.steps[step].action {
-            Action::Host => self.processor.run_step(&self.plan, program, step, run.control, &self.memory),
+            Action::Host => {
+                self.processor.run_step(&self.plan, program, step, &run.table, &self.memory)?;
+                if let Some(Op::NgramGather(gather)) =
+                    program.steps[step].operation.map(|index| &program.operations[index as usize].op)
+                {
+                    self.read_ahead.start(gather, &self.memory);
+                }
+                Ok(())
+            }
             Action::Experts(kind) => {
                 let Self { plan, gpus, memory, processor, commands, groups, .. } = self;
-                let start_peer = |program: usize| match groups.get(program).map(Vec::as_slice) {
-                    Some([Group { graph: Some((lane, graph)), .. }]) => launch_graph(lane, *graph),
-                    _ => commands[program].iter().try_for_each(|command| command.issue(memory, run.control, false)),
-                };
+                let start_peer = |program| start_peer(groups, commands, memory, run, program);
                 let step = &plan.programs[run.program].steps[step];
-                self.tiers.carry_out(&mut Machine { plan, gpus, memory, processor }, run, step, kind, &start_peer)
+                self.offload.carry_out(&mut Resources { plan, gpus, memory, processor }, run, step, kind, &start_peer)
             }
-            _ => self.commands[run.program][step].issue(&self.memory, run.control, overlap),
+            _ => {
+                self.commands[run.program][step].issue(&self.memory, run.control(), run.table.rows()[0].base(), overlap)
+            }
         }
     }
 
     /// Waits for every step that has been issued.
-    pub fn finish(&self, run: Run) -> Result<()> {
+    pub fn finish(&self, run: &Run) -> Result<()> {
         self.judge(run, 0..self.commands[run.program].len(), self.gpus.finish())
     }
 
     /// A tripped guard knows its own step, so it is preferred to any other sign of failure among `suspects`.
     /// Otherwise the kernel that began last is blamed.
-    fn judge(&self, run: Run, suspects: Range<usize>, outcome: Result<()>) -> Result<()> {
-        let fault: abi::Fault = self.memory.port(self.plan.ports.fault, 0);
+    fn judge(&self, run: &Run, suspects: Range<usize>, outcome: Result<()>) -> Result<()> {
+        let fault = self.fault();
         if fault.kind != 0 {
             return Err(blame::guard(&self.plan, run, fault));
         }
@@ -227,18 +349,19 @@ impl Executor {
         outcome.map_err(|cause| blame::steps(&self.plan, run, suspects, cause))
     }
 
-    pub fn check_logits(&self, run: Run) -> Result<()> {
-        if self.plan.programs[run.program].kind == ProgramKind::Chunk {
+    /// For where logits that are not finite end the whole job.
+    pub fn check_logits(&self, run: &Run) -> Result<()> {
+        if matches!(self.plan.programs[run.program].kind, ProgramKind::Prefill | ProgramKind::Encode) {
             return Ok(());
         }
-        match (0..run.control.tokens).find(|&row| !self.shortlist(row).log_sum_exp.is_finite()) {
+        match (0..run.control().tokens).find(|&row| !self.top_k(row).log_sum_exp.is_finite()) {
             Some(row) => Err(blame::logits(&self.plan, run, row)),
             None => Ok(()),
         }
     }
 
-    pub fn shortlist(&self, row: u32) -> abi::Shortlist {
-        self.memory.port(self.plan.ports.shortlists, row)
+    pub fn top_k(&self, row: u32) -> abi::TopK {
+        self.memory.port(self.plan.ports.top_k, row)
     }
 
     /// Fills `out` with the logits of `first_row` and as many further rows as it holds.
@@ -251,13 +374,30 @@ impl Executor {
         (0..).zip(&self.plan.buffers).map(|(id, buffer)| (&buffer.role, self.memory.buffer(BufferId(id))))
     }
 
-    /// The buffers that are valid for one position only.
-    pub fn state(&self) -> impl Iterator<Item = Region> {
-        self.buffers().filter(|(role, _)| **role == Role::Recurrent).map(|(_, region)| region)
+    /// A sequence's part of the buffers that are valid for one position only.
+    pub fn state(&self, sequence: u32) -> impl Iterator<Item = Region> {
+        self.buffers().filter(|(role, _)| **role == Role::Recurrent).map(move |(_, region)| {
+            let stride = region.bytes() / u64::from(self.limits.sequences);
+            region.part(u64::from(sequence) * stride, stride)
+        })
     }
 
+    /// Of every sequence.
     pub fn clear_state(&self) -> Result<()> {
-        self.memory.zero(self.state())
+        self.memory.zero(self.buffers().filter(|(role, _)| **role == Role::Recurrent).map(|(_, region)| region))
+    }
+
+    /// Must go with any write of the host's to a paged cache.
+    pub fn clear_directories(&self) -> Result<()> {
+        let directories = self.buffers().filter(|(role, _)| matches!(role, Role::Directory { .. }));
+        self.memory.zero(directories.map(|(_, region)| region))
+    }
+}
+
+fn start_peer(groups: &[Vec<Group>], commands: &[Vec<Command>], memory: &Memory, run: &Run, peer: usize) -> Result<()> {
+    match groups.get(peer).map(Vec::as_slice) {
+        Some([Group { graph: Some((gpu_stream, graph)), .. }]) => launch_graph(gpu_stream, *graph),
+        _ => commands[peer].iter().try_for_each(|command| command.issue(memory, run.control(), 0, false)),
     }
 }
 
@@ -267,7 +407,7 @@ fn group_steps(program: &Program, served: impl Fn(&Step) -> bool) -> Vec<(Range<
     let mut groups: Vec<(Range<usize>, Queue)> = Vec::new();
     for (index, step) in program.steps.iter().enumerate() {
         let fits_graph = matches!(step.action, Action::Launch(_) | Action::Copy) || served(step);
-        let capturable = program.kind != ProgramKind::Chunk && fits_graph;
+        let capturable = program.kind.is_graph() && fits_graph;
         let queue = if capturable { step.queue } else { Queue::Host };
         match groups.last_mut() {
             Some((steps, last)) if *last == queue && queue != Queue::Host => steps.end = index + 1,
@@ -295,12 +435,12 @@ mod tests {
         ];
         let steps = steps.map(|(queue, action)| Step { operation: None, queue, action, accesses: Vec::new() }).to_vec();
         let mut program =
-            Program { kind: ProgramKind::Window, capacity: 1, operations: Vec::new(), steps, stages: Vec::new() };
+            Program { kind: ProgramKind::Decode, capacity: 1, operations: Vec::new(), steps, stages: Vec::new() };
         assert_eq!(
             group_steps(&program, |_| false),
             [(0..2, first), (2..3, Queue::Host), (3..4, first), (4..5, Queue::Host), (5..6, first), (6..7, second)]
         );
-        program.kind = ProgramKind::Chunk;
+        program.kind = ProgramKind::Prefill;
         assert_eq!(
             group_steps(&program, |_| false),
             (0..7).map(|step| (step..step + 1, Queue::Host)).collect::<Vec<_>>()

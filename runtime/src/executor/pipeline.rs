@@ -1,14 +1,13 @@
 //! Prompt chunks in a pipeline: while one GPU works on a chunk, the GPU before it works on the next.
 //!
-//! It moves in beats. In each, every chunk under way passes through one stage, and is then handed to the next. Between
-//! beats all GPUs are idle, so a chunk that is part done is only a note here.
+//! It moves in rounds. In each, every chunk under way passes through one stage, and is then handed to the next. Between
+//! rounds all GPUs are idle, so a chunk that is part done is only a note here.
 
 use super::{Executor, Run};
 use crate::Result;
 use crate::memory::Region;
 use std::ops::Range;
 use std::time::{Duration, Instant};
-use strata_plan::abi::Fault;
 
 /// When every stage has been held up for this long, one of them waits in earnest, under its deadline.
 const PATIENCE: Duration = Duration::from_millis(500);
@@ -29,20 +28,20 @@ pub struct Pipeline {
 
 impl Pipeline {
     /// Takes the chunk that was readied last through its first stage, or through all if the plan has no pipeline.
-    pub fn feed(&mut self, executor: &mut Executor, run: Run) -> Result<()> {
+    pub fn feed(&mut self, executor: &mut Executor, run: &Run) -> Result<()> {
         if executor.step_by_step || executor.plan.programs[run.program].stages.is_empty() {
             self.drain(executor)?;
-            return executor.set_control(run).and_then(|run| executor.run(run));
+            return executor.set_control(run).and_then(|()| executor.run(run));
         }
-        executor.tiers.prepare(&executor.plan, &executor.memory, run)?;
-        self.chunks.push(Chunk { run, stage: 0, snapshot: Vec::new() });
-        self.beat(executor)
+        executor.offload.prepare(&executor.plan, run)?;
+        self.chunks.push(Chunk { run: run.clone(), stage: 0, snapshot: Vec::new() });
+        self.advance(executor)
     }
 
     /// Finishes every chunk.
     pub fn drain(&mut self, executor: &mut Executor) -> Result<()> {
         while !self.chunks.is_empty() {
-            self.beat(executor)?;
+            self.advance(executor)?;
         }
         Ok(())
     }
@@ -64,24 +63,26 @@ impl Pipeline {
     }
 
     /// A failure leaves the pipeline empty.
-    fn beat(&mut self, executor: &mut Executor) -> Result<()> {
+    fn advance(&mut self, executor: &mut Executor) -> Result<()> {
         let (plan, mut chunks) = (executor.plan.clone(), std::mem::take(&mut self.chunks));
-        let stage = |run: Run, index: usize| {
+        let stage = |run: &Run, index: usize| {
             plan.programs[run.program].stages.get(index).map(|steps| steps.start as usize..steps.end as usize)
         };
         let work: Vec<_> =
-            chunks.iter().filter_map(|chunk| Some((chunk.run, stage(chunk.run, chunk.stage)?))).collect();
+            chunks.iter().filter_map(|chunk| Some((&chunk.run, stage(&chunk.run, chunk.stage)?))).collect();
         executor.run_together(&work)?;
-        for (chunk, (_, done)) in chunks.iter_mut().zip(work) {
+        executor.check_files()?;
+        let done: Vec<_> = work.into_iter().map(|(_, steps)| steps).collect();
+        for (chunk, done) in chunks.iter_mut().zip(done) {
             let device = Some(chunk.stage as u32);
             executor.memory.copy(chunk.snapshot.extract_if(.., |(state, _)| state.device() == device))?;
             chunk.stage += 1;
-            if let Some(next) = stage(chunk.run, chunk.stage) {
-                executor.set_control(chunk.run)?;
-                executor.run_together(&[(chunk.run, done.end..next.start)])?;
+            if let Some(next) = stage(&chunk.run, chunk.stage) {
+                executor.set_control(&chunk.run)?;
+                executor.run_together(&[(&chunk.run, done.end..next.start)])?;
             }
         }
-        chunks.retain(|chunk| stage(chunk.run, chunk.stage).is_some());
+        chunks.retain(|chunk| stage(&chunk.run, chunk.stage).is_some());
         self.chunks = chunks;
         Ok(())
     }
@@ -90,17 +91,17 @@ impl Pipeline {
 impl Executor {
     /// Issues steps of several runs in turns, and waits for them all. A step that would make the host wait for its own
     /// GPU lets the others go first.
-    fn run_together(&mut self, work: &[(Run, Range<usize>)]) -> Result<()> {
+    fn run_together(&mut self, work: &[(&Run, Range<usize>)]) -> Result<()> {
         let mut left = work.to_vec();
         let mut last_issued = Instant::now();
         while let running @ 1.. = left.iter().filter(|(_, steps)| !steps.is_empty()).count() {
             for (index, (run, steps)) in left.iter_mut().enumerate().filter(|(_, (_, steps))| !steps.is_empty()) {
                 let step = &self.plan.programs[run.program].steps[steps.start];
-                if running > 1 && last_issued.elapsed() < PATIENCE && self.tiers.would_wait(&self.gpus, step) {
+                if running > 1 && last_issued.elapsed() < PATIENCE && self.offload.would_wait(&self.gpus, step) {
                     std::thread::yield_now();
                     continue;
                 }
-                let issued = self.start(*run, steps.start, true);
+                let issued = self.start(run, steps.start, true);
                 (steps.start, last_issued) = (steps.start + 1, Instant::now());
                 if issued.is_err() {
                     return self.judge_among(work, (*run, work[index].1.start..steps.start), issued);
@@ -117,11 +118,11 @@ impl Executor {
     /// All runs share one fault record, and its step tells whose it is.
     fn judge_among(
         &self,
-        work: &[(Run, Range<usize>)],
-        suspect: (Run, Range<usize>),
+        work: &[(&Run, Range<usize>)],
+        suspect: (&Run, Range<usize>),
         outcome: Result<()>,
     ) -> Result<()> {
-        let fault: Fault = self.memory.port(self.plan.ports.fault, 0);
+        let fault = self.fault();
         let tripped = work.iter().find(|(_, steps)| fault.kind != 0 && steps.contains(&(fault.step as usize)));
         let (run, steps) = tripped.cloned().unwrap_or(suspect);
         self.judge(run, steps, outcome)

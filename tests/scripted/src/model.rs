@@ -1,18 +1,30 @@
-//! A model whose records and state are hashes of what it has read, so that any slip of the cache is a fault.
+//! A model that holds the engine to every rule of the [`Model`] trait. Its states and KV entries are hashes of what it
+//! has read, so one that is lost, misplaced or another's is a fault.
 
-use crate::script::{Cursor, FAULT, VOCABULARY};
+use crate::script::{FAULT, VOCABULARY};
+use crate::sequence::{Sequence, mix};
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::time::Duration;
-use strata_generate::{Capacities, Fault, Gauges, MemoryUse, Model};
-use strata_plan::abi::{MAX_WINDOW, Shortlist};
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+use strata_generate::{Capacities, Fault, Gauges, MemoryUse, Model, Segment};
+use strata_plan::abi::{MAX_ROLLBACK, TopK};
 
-pub const RECORD_BYTES: u64 = 16;
+pub const ENTRY_BYTES: u64 = 16;
+const ALIGNMENT: u32 = 4;
 
-#[derive(clap::Args, Clone, Copy)]
+#[derive(clap::Args, Clone, Copy, Debug)]
 pub struct Shape {
     #[arg(long, default_value_t = 32768)]
     pub context: u32,
+    #[arg(long, default_value_t = 1)]
+    pub sequences: u32,
+    /// The context by default.
+    #[arg(long)]
+    pub pool: Option<u32>,
+    #[arg(long, default_value_t = MAX_ROLLBACK)]
+    pub rows: u32,
     #[arg(long, default_value_t = 512)]
     pub chunk: u32,
     #[arg(long, default_value_t = 4096)]
@@ -24,107 +36,130 @@ pub struct Shape {
     pub draft_accuracy: Option<f64>,
     #[arg(long, default_value_t = 0)]
     pub chunk_micros: u64,
-    /// For one token. Each further token adds a sixth of it, and so does a draft.
+    /// For one row. Each further row adds a sixth of it, and a draft takes a 24th.
     #[arg(long, default_value_t = 0)]
-    pub window_micros: u64,
+    pub step_micros: u64,
+    /// Those times pass on the model's own clock, and no other does.
+    #[arg(skip)]
+    pub is_simulated: bool,
+    /// The first time that this position is read, the state stops being finite.
+    #[arg(long)]
+    pub nan_at: Option<usize>,
+    /// The draft block's logits are never finite.
+    #[arg(long)]
+    pub nan_drafts: bool,
+    /// The fault is a weight file's, and not the device's.
+    #[arg(long)]
+    pub file_fault: bool,
 }
 
 #[derive(Default)]
 pub struct Counts {
-    pub windows: u64,
-    pub window_tokens: u64,
+    /// The sequences and the rows of each decode step, with how often that was.
+    pub steps: BTreeMap<(usize, usize), u64>,
+    /// Tokens of chunks and of decode steps, those taken back included.
+    pub read: u64,
     pub drafts: u64,
-    pub moved_records: u64,
+    pub resumes: u64,
+    pub moved_entries: u64,
+}
+
+/// What may be taken back, or drafted on.
+#[derive(Default)]
+enum LastRun {
+    #[default]
+    Other,
+    /// Where each sequence was before it.
+    Decode(BTreeMap<u32, usize>),
+    Draft(u32, Vec<u32>),
 }
 
 pub struct Scripted {
     shape: Shape,
-    tokens: Vec<u32>,
-    /// For each length of the tokens, their hash and the place in the script.
-    trail: Vec<(u64, Cursor)>,
-    script: (Option<usize>, Vec<u32>),
-    records: Vec<u64>,
+    /// Each with its base.
+    slots: Vec<(Sequence, usize)>,
+    pool: Vec<u64>,
     /// The conversations buffer: at each offset, a size and what was saved.
     saved: BTreeMap<u64, (u64, Vec<u64>)>,
     rows: Vec<Vec<f32>>,
-    window_start: usize,
-    guesses: Vec<u32>,
+    last_run: LastRun,
+    started: Instant,
+    pub elapsed: Rc<Cell<Duration>>,
     pub counts: Counts,
 }
 
-pub fn mix(a: u64, b: u64) -> u64 {
-    let value = (a.rotate_left(17) ^ b).wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-    (value ^ (value >> 29)).wrapping_mul(0xbf58_476d_1ce4_e5b9) >> 8
-}
-
 fn require(holds: bool, rule: &str) -> Result<(), Fault> {
-    if holds { Ok(()) } else { Err(Fault(rule.into())) }
+    if holds { Ok(()) } else { Err(Fault::new(rule)) }
 }
 
 impl Scripted {
     pub fn new(shape: Shape) -> Self {
         Self {
             shape,
-            tokens: Vec::new(),
-            trail: vec![Default::default()],
-            script: Default::default(),
-            records: vec![0; shape.context as usize],
+            slots: vec![Default::default(); shape.sequences as usize],
+            pool: vec![0; shape.pool.unwrap_or(shape.context) as usize],
             saved: BTreeMap::new(),
             rows: Vec::new(),
-            window_start: 0,
-            guesses: Vec::new(),
+            last_run: LastRun::Other,
+            started: Instant::now(),
+            elapsed: Rc::default(),
             counts: Counts::default(),
         }
     }
 
-    fn hash(&self) -> u64 {
-        self.trail[self.tokens.len()].0
+    fn sequence(&mut self, slot: u32) -> &mut Sequence {
+        &mut self.slots[slot as usize].0
     }
 
-    fn push(&mut self, token: u32) {
-        let (hash, mut cursor) = self.trail[self.tokens.len()].clone();
-        self.tokens.push(token);
-        cursor.advance(&self.tokens);
-        self.trail.push((mix(hash, token.into()), cursor));
-    }
-
-    fn truncate(&mut self, length: usize) {
-        self.tokens.truncate(length);
-        self.trail.truncate(length + 1);
-    }
-
-    fn read(&mut self, token: u32) -> Result<(), Fault> {
-        require(self.tokens.len() < self.records.len(), "a run went past the context")?;
-        self.push(token);
-        self.records[self.tokens.len() - 1] = self.hash();
-        Ok(())
-    }
-
-    fn logits_now(&mut self) -> Vec<f32> {
-        let (hash, cursor) = &self.trail[self.tokens.len()];
-        let mut logits = vec![-30.0; VOCABULARY as usize];
-        if cursor.key().is_none() {
-            for letter in b'a'..=b'z' {
-                logits[usize::from(letter)] = (mix(*hash, letter.into()) % 4096) as f32 / 512.0;
-            }
-            return logits;
+    fn write(&mut self, start: usize, entries: &[u64]) {
+        self.pool[start..][..entries.len()].copy_from_slice(entries);
+        for (sequence, base) in self.slots.iter_mut().filter(|(_, base)| *base < start + entries.len()) {
+            sequence.checked = sequence.checked.min(start.saturating_sub(*base));
         }
-        if self.script.0 != cursor.key() {
-            self.script = (cursor.key(), cursor.script(&self.tokens));
-        }
-        logits[cursor.next(&self.script.1, self.tokens.len()) as usize] = 10.0;
-        logits
     }
 
-    fn pause(&self, sixths: u64) {
-        std::thread::sleep(Duration::from_micros(self.shape.window_micros * sixths / 6));
+    fn attend(&mut self, slot: u32, more: usize) -> Result<(), Fault> {
+        let (sequence, base) = &mut self.slots[slot as usize];
+        let end = sequence.tokens.len() + more;
+        require(end <= self.shape.context as usize, "a run went past the context")?;
+        require(*base + end <= self.pool.len(), "a run went past the pool")?;
+        require(sequence.attend(&self.pool[*base..]), "a KV entry belongs to another conversation")
+    }
+
+    fn push(&mut self, slot: u32, token: u32) {
+        let (sequence, base) = &mut self.slots[slot as usize];
+        let (place, entry) = (*base + sequence.tokens.len(), sequence.push(token));
+        self.write(place, &[entry]);
+    }
+
+    fn read(&mut self, slot: u32, token: u32) {
+        let position = self.position(slot) as usize;
+        if self.shape.nan_at.take_if(|at| *at == position).is_some() {
+            self.sequence(slot).spoilt.get_or_insert(position);
+        }
+        self.counts.read += 1;
+        self.push(slot, token);
+    }
+
+    fn pause(&self, micros: u64) {
+        match Duration::from_micros(micros) {
+            time if self.shape.is_simulated => self.elapsed.set(self.elapsed.get() + time),
+            time => std::thread::sleep(time),
+        }
+    }
+
+    /// For a copy, which must start at a multiple of the alignment.
+    fn stretch(&mut self, start: u32, length: usize) -> Result<Range<usize>, Fault> {
+        self.last_run = LastRun::Other;
+        let range = start as usize..start as usize + length;
+        require(start.is_multiple_of(ALIGNMENT) && range.end <= self.pool.len(), "a copy is out of place")?;
+        Ok(range)
     }
 
     fn save(&mut self, offset: u64, bytes: u64, contents: Vec<u64>) -> Result<(), Fault> {
-        require(
-            offset.is_multiple_of(256) && offset + bytes <= self.shape.conversation_bytes,
-            "a save is out of bounds",
-        )?;
+        let is_inside = offset.is_multiple_of(256) && offset + bytes <= self.shape.conversation_bytes;
+        require(is_inside, "a save is out of bounds")?;
+        self.last_run = LastRun::Other;
         self.saved.retain(|&start, (size, _)| start + *size <= offset || offset + bytes <= start);
         self.saved.insert(offset, (bytes, contents));
         Ok(())
@@ -132,14 +167,14 @@ impl Scripted {
 
     fn load(&self, offset: u64, bytes: u64) -> Result<Vec<u64>, Fault> {
         let saved = self.saved.get(&offset).filter(|(size, _)| *size == bytes);
-        saved.map(|(_, contents)| contents.clone()).ok_or_else(|| Fault("a load matches no save".into()))
+        saved.map(|(_, contents)| contents.clone()).ok_or_else(|| Fault::new("a load matches no save"))
     }
 }
 
-fn shortlist_of(logits: &[f32]) -> Shortlist {
+fn top_k_of(logits: &[f32]) -> TopK {
     let mut order: Vec<_> = (0..logits.len()).collect();
     order.sort_by(|&a, &b| logits[b].total_cmp(&logits[a]));
-    Shortlist {
+    TopK {
         tokens: std::array::from_fn(|rank| order[rank] as u32),
         logits: std::array::from_fn(|rank| logits[order[rank]]),
         log_sum_exp: logits.iter().map(|&logit| f64::from(logit).exp()).sum::<f64>().ln() as f32,
@@ -149,58 +184,85 @@ fn shortlist_of(logits: &[f32]) -> Shortlist {
 
 impl Model for Scripted {
     fn capacities(&self) -> Capacities {
-        let Shape { context, chunk, state_bytes, conversation_bytes, draft_accuracy, .. } = self.shape;
-        let drafts = draft_accuracy.is_some();
+        let Shape { context, sequences, rows, chunk, state_bytes, conversation_bytes, .. } = self.shape;
         Capacities {
             context,
+            sequences,
+            pool: self.pool.len() as u32,
+            alignment: ALIGNMENT,
             vocabulary: VOCABULARY,
             chunk,
-            window: MAX_WINDOW,
-            drafts,
+            rows,
+            rows_per_sequence: rows.min(MAX_ROLLBACK),
+            drafts: self.shape.draft_accuracy.is_some(),
             state_bytes,
             conversation_bytes,
         }
     }
 
-    fn position(&self) -> u32 {
-        self.tokens.len() as u32
+    fn position(&self, sequence: u32) -> u32 {
+        self.slots[sequence as usize].0.tokens.len() as u32
     }
 
-    fn reset(&mut self) -> Result<(), Fault> {
-        self.truncate(0);
-        self.script = Default::default();
+    fn set_base(&mut self, sequence: u32, base: u32) -> Result<(), Fault> {
+        require(base.is_multiple_of(ALIGNMENT) && (base == 0 || self.slots.len() > 1), "a base is out of place")?;
+        self.slots[sequence as usize].1 = base as usize;
+        self.sequence(sequence).checked = 0;
         Ok(())
     }
 
-    fn feed(&mut self, tokens: &[u32]) -> Result<(), Fault> {
+    fn reset(&mut self, sequence: u32) -> Result<(), Fault> {
+        (*self.sequence(sequence), self.last_run) = Default::default();
+        Ok(())
+    }
+
+    fn prefill(&mut self, sequence: u32, tokens: &[u32]) -> Result<(), Fault> {
         require((1..=self.shape.chunk as usize).contains(&tokens.len()), "a chunk has the wrong size")?;
-        std::thread::sleep(Duration::from_micros(self.shape.chunk_micros));
-        self.rows.clear();
-        tokens.iter().try_for_each(|&token| self.read(token))
-    }
-
-    fn window(&mut self, tokens: &[u32]) -> Result<(), Fault> {
-        require((1..=MAX_WINDOW as usize).contains(&tokens.len()), "a window has the wrong size")?;
-        require(tokens[0] != FAULT, "the scripted device was lost")?;
-        self.pause(5 + tokens.len() as u64);
-        self.counts.windows += 1;
-        self.counts.window_tokens += tokens.len() as u64;
-        self.window_start = self.tokens.len();
-        self.rows.clear();
-        for &token in tokens {
-            self.read(token)?;
-            let row = self.logits_now();
-            self.rows.push(row);
-        }
+        self.attend(sequence, tokens.len())?;
+        self.pause(self.shape.chunk_micros);
+        (self.rows, self.last_run) = Default::default();
+        tokens.iter().for_each(|&token| self.read(sequence, token));
         Ok(())
     }
 
-    fn keep(&mut self, count: u32) {
-        self.truncate(self.window_start + count as usize);
+    fn decode(&mut self, segments: &[Segment]) -> Result<(), Fault> {
+        let rows: usize = segments.iter().map(|segment| segment.tokens.len()).sum();
+        require((1..=self.shape.rows as usize).contains(&rows), "a decode step has the wrong size")?;
+        self.pause(self.shape.step_micros * (5 + rows as u64) / 6);
+        *self.counts.steps.entry((segments.len(), rows)).or_default() += 1;
+        self.rows.clear();
+        let mut starts = BTreeMap::new();
+        for &Segment { sequence, tokens } in segments {
+            require((1..=MAX_ROLLBACK as usize).contains(&tokens.len()), "a segment has the wrong size")?;
+            require(starts.insert(sequence, self.position(sequence) as usize).is_none(), "a sequence comes twice")?;
+            let faults = tokens[0] == FAULT && self.sequence(sequence).says_next(FAULT);
+            if faults && self.shape.file_fault {
+                return Err(Fault(strata_command::Error::file("scripted.pack", "it has changed")));
+            }
+            require(!faults, "the scripted device was lost")?;
+            self.attend(sequence, tokens.len())?;
+            for &token in tokens {
+                self.read(sequence, token);
+                let row = self.sequence(sequence).logits();
+                self.rows.push(row);
+            }
+        }
+        let ranges = starts.keys().map(|&slot| &self.slots[slot as usize]);
+        let mut ranges: Vec<_> = ranges.map(|(sequence, base)| (*base, base + sequence.tokens.len())).collect();
+        ranges.sort_unstable();
+        self.last_run = LastRun::Decode(starts);
+        require(ranges.windows(2).all(|pair| pair[0].1 <= pair[1].0), "two sequences of a step overlap")
     }
 
-    fn shortlist(&self, row: u32) -> Shortlist {
-        shortlist_of(&self.rows[row as usize])
+    fn keep(&mut self, sequence: u32, count: u32) {
+        let LastRun::Decode(starts) = &self.last_run else { panic!("no decode step has just run") };
+        let length = starts[&sequence] + count as usize;
+        assert!(count > 0 && length <= self.position(sequence) as usize);
+        self.sequence(sequence).truncate(length);
+    }
+
+    fn top_k(&self, row: u32) -> TopK {
+        top_k_of(&self.rows[row as usize])
     }
 
     fn logits(&mut self, row: u32, out: &mut [f32]) -> Result<(), Fault> {
@@ -209,57 +271,77 @@ impl Model for Scripted {
     }
 
     /// Knows the true logits, and spoils a share of them.
-    fn draft(&mut self, token: u32, ahead: u32) -> Result<(), Fault> {
-        self.pause(1);
+    fn draft(&mut self, sequence: u32, token: u32, ahead: u32) -> Result<(), Fault> {
+        let mut guesses = match std::mem::take(&mut self.last_run) {
+            LastRun::Draft(last, guesses) if last == sequence && ahead > 0 => guesses,
+            _ => Vec::new(),
+        };
+        require(guesses.len() == ahead as usize, "a draft was interrupted")?;
+        guesses.push(token);
+        self.attend(sequence, guesses.len())?;
+        self.pause(self.shape.step_micros / 24);
         self.counts.drafts += 1;
-        self.guesses.truncate(ahead as usize);
-        self.guesses.push(token);
-        let position = self.tokens.len();
-        self.guesses.clone().into_iter().try_for_each(|guess| self.read(guess))?;
-        let mut row = self.logits_now();
-        if (mix(self.hash(), 0) % 1000) as f64 >= 1000.0 * self.shape.draft_accuracy.unwrap_or(0.0) {
+        let position = self.position(sequence) as usize;
+        guesses.iter().for_each(|&guess| self.push(sequence, guess));
+        let mut row = self.sequence(sequence).logits();
+        if (mix(self.sequence(sequence).hash(), 0) % 1000) as f64 >= 1000.0 * self.shape.draft_accuracy.unwrap_or(0.0) {
             row[0] = 50.0;
         }
-        self.rows = vec![row];
-        self.truncate(position);
-        Ok(())
-    }
-
-    fn record_bytes(&self, positions: Range<u32>) -> u64 {
-        RECORD_BYTES * positions.len() as u64
-    }
-
-    fn save_records(&mut self, positions: Range<u32>, offset: u64) -> Result<(), Fault> {
-        self.counts.moved_records += positions.len() as u64;
-        let records = self.records[positions.start as usize..positions.end as usize].to_vec();
-        self.save(offset, self.record_bytes(positions), records)
-    }
-
-    fn load_records(&mut self, positions: Range<u32>, offset: u64) -> Result<(), Fault> {
-        self.counts.moved_records += positions.len() as u64;
-        let records = self.load(offset, self.record_bytes(positions.clone()))?;
-        self.records[positions.start as usize..positions.end as usize].copy_from_slice(&records);
-        Ok(())
-    }
-
-    fn save_state(&mut self, offset: u64) -> Result<(), Fault> {
-        self.save(offset, self.shape.state_bytes, vec![self.hash()])
-    }
-
-    fn resume(&mut self, tokens: &[u32], offset: u64) -> Result<(), Fault> {
-        self.reset()?;
-        for (position, &token) in tokens.iter().enumerate() {
-            self.push(token);
-            require(self.records[position] == self.hash(), "a record belongs to another conversation")?;
+        if self.shape.nan_drafts {
+            row[1] = f32::NAN;
         }
-        let state_bytes = self.shape.state_bytes;
-        require(state_bytes == 0 || self.load(offset, state_bytes)? == [self.hash()], "the state is another's")
+        (self.rows, self.last_run) = (vec![row], LastRun::Draft(sequence, guesses));
+        self.sequence(sequence).truncate(position);
+        Ok(())
+    }
+
+    fn kv_bytes(&self, range: Range<u32>) -> u64 {
+        ENTRY_BYTES * range.len() as u64
+    }
+
+    fn copy_kv(&mut self, from: Range<u32>, to: u32) -> Result<(), Fault> {
+        let (from, to) = (self.stretch(from.start, from.len())?, self.stretch(to, from.len())?);
+        require(from.end <= to.start || to.end <= from.start, "a copy overlaps itself")?;
+        self.counts.moved_entries += from.len() as u64;
+        let entries = self.pool[from].to_vec();
+        self.write(to.start, &entries);
+        Ok(())
+    }
+
+    fn save_kv(&mut self, range: Range<u32>, offset: u64) -> Result<(), Fault> {
+        self.counts.moved_entries += range.len() as u64;
+        let from = self.stretch(range.start, range.len())?;
+        self.save(offset, self.kv_bytes(range), self.pool[from].to_vec())
+    }
+
+    fn load_kv(&mut self, range: Range<u32>, offset: u64) -> Result<(), Fault> {
+        self.counts.moved_entries += range.len() as u64;
+        let to = self.stretch(range.start, range.len())?;
+        self.write(to.start, &self.load(offset, self.kv_bytes(range))?);
+        Ok(())
+    }
+
+    fn save_state(&mut self, sequence: u32, offset: u64) -> Result<(), Fault> {
+        let hash = self.sequence(sequence).hash();
+        self.save(offset, self.shape.state_bytes, vec![hash])
+    }
+
+    fn resume(&mut self, sequence: u32, tokens: &[u32], offset: u64) -> Result<(), Fault> {
+        self.counts.resumes += 1;
+        self.reset(sequence)?;
+        tokens.iter().for_each(|&token| _ = self.sequence(sequence).push(token));
+        let (state_bytes, hash) = (self.shape.state_bytes, self.sequence(sequence).hash());
+        require(state_bytes == 0 || self.load(offset, state_bytes)? == [hash], "the state is another's")
     }
 
     fn gauges(&mut self) -> Gauges {
-        let used = self.saved.values().map(|(size, _)| size).sum();
+        let (used, steps) = (self.saved.values().map(|(size, _)| size).sum(), self.counts.steps.values().sum::<u64>());
         let memory =
             MemoryUse { place: "host".into(), planned_bytes: self.shape.conversation_bytes, used_bytes: Some(used) };
-        Gauges { memory: vec![memory], expert_hits: Some((3 * self.counts.windows, 4 * self.counts.windows)) }
+        Gauges { memory: vec![memory], expert_hits: Some((3 * steps, 4 * steps)) }
+    }
+
+    fn now(&self) -> Instant {
+        if self.shape.is_simulated { self.started + self.elapsed.get() } else { Instant::now() }
     }
 }

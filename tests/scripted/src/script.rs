@@ -5,7 +5,7 @@
 
 use strata_plan::{SamplingDefaults, Text, TokenKind, Vocabulary};
 
-/// Token `b` is the byte `b`, and these follow. Reading the last is a fault.
+/// Token `b` is the byte `b`, and these follow. Reading the last is a fault, where a script has it.
 const SPECIALS: [&str; 10] = [
     "<|im_start|>",
     "<|im_end|>",

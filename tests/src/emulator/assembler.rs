@@ -5,7 +5,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::OnceLock;
-use strata_kernels::cuda::{HEADERS, KernelSource};
+use strata_cuda::{HEADERS, KernelSource};
 use strata_plan::Resources;
 use tempfile::TempDir;
 
@@ -29,6 +29,26 @@ const KERNEL_FLAGS: &str = "-O1 -w -s -nostdlib -fwrapv -fsanitize=alignment -fn
 pub struct HostAssembler {
     /// A folder of the headers, and the library. A CPU plan needs neither, nor a compiler.
     inputs: OnceLock<Result<(TempDir, PathBuf), String>>,
+    /// Headers that take the place of today's.
+    stored_headers: Option<PathBuf>,
+}
+
+impl HostAssembler {
+    pub fn with_headers(folder: PathBuf) -> Self {
+        Self { stored_headers: Some(folder), ..Self::default() }
+    }
+
+    pub fn compile(&self, source: &str) -> Result<Vec<u8>, String> {
+        let files = HEADERS.iter().copied().chain([PRIMITIVES, MACHINE_HEADER]);
+        let (headers, library) = self.inputs.get_or_init(|| Ok((folder_of(files)?, library()?))).as_ref()?;
+        let folder = folder_of([("kernel.cpp", source)])?;
+        let mut command = compiler(folder.path(), KERNEL_FLAGS);
+        for headers in self.stored_headers.as_deref().into_iter().chain([headers.path()]).map(Path::display) {
+            command.args([format!("-I{headers}"), format!("-ffile-prefix-map={headers}/=")]);
+        }
+        command.args(["-Wl,--no-as-needed", "kernel.cpp"]).arg(library);
+        fs::read(compile(command, folder.path())?).map_err(|error| error.to_string())
+    }
 }
 
 impl stratac::Assembler for HostAssembler {
@@ -37,16 +57,9 @@ impl stratac::Assembler for HostAssembler {
         format!("emulator for {} {hash:016x}", std::env::consts::ARCH)
     }
 
-    fn assemble(&self, kernel: &KernelSource, _arch: u32) -> Result<(Vec<u8>, Resources), String> {
-        let files = HEADERS.iter().copied().chain([PRIMITIVES, MACHINE_HEADER]);
-        let (headers, library) = self.inputs.get_or_init(|| Ok((folder_of(files)?, library()?))).as_ref()?;
-        let folder = folder_of([("kernel.cpp", kernel.source.as_str())])?;
-        let mut command = compiler(folder.path(), KERNEL_FLAGS);
-        let headers = headers.path().display();
-        command.args([format!("-I{headers}"), "-Wl,--no-as-needed".into(), "kernel.cpp".into()]).arg(library);
-        command.arg(format!("-ffile-prefix-map={headers}/="));
-        let image = fs::read(compile(command, folder.path())?).map_err(|error| error.to_string())?;
-        Ok((image, Resources::default()))
+    fn assemble(&self, kernel: &KernelSource, arch: u32) -> Result<(Vec<u8>, Resources), String> {
+        let resources = Resources::default();
+        Ok((super::cubin(kernel.name, arch, resources, &self.compile(&kernel.source)?), resources))
     }
 }
 

@@ -1,7 +1,7 @@
 //! The driver calls, with CUDA's rules on contexts, limits and errors that stick.
 
 use super::Options;
-use super::machine::{Kernel, Machine};
+use super::machine::{Kernel, Machine, Part};
 use super::streams::{Point, Queue, Work, run_until};
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, PoisonError};
@@ -11,6 +11,8 @@ use strata_run::driver::*;
 
 /// A device address is the host's with the device's number above this bit, so the host faults on it.
 const DEVICE_SHIFT: u32 = 52;
+/// Aligned, not null, and far from anything that a process maps.
+const UNMAPPED: u64 = 1 << 36;
 const DEFAULT_SHARED_BYTES: u32 = 48 << 10;
 
 pub struct EmulatedDriver(Mutex<State>);
@@ -37,12 +39,17 @@ struct Allocation {
     device: Option<usize>,
     address: u64,
     bytes: u64,
+    /// The caller's own memory, which was only pinned.
+    is_registered: bool,
+    /// Some launch could write a part of it.
+    is_written: bool,
 }
 
 struct Loaded {
     kernel: Arc<Kernel>,
     context: usize,
     most_shared_bytes: u32,
+    was_launched: bool,
 }
 
 fn refuse<T>(code: &str, why: impl std::fmt::Display) -> Outcome<T> {
@@ -77,7 +84,7 @@ impl State {
     }
 
     fn own_context(&self, stream: Stream) -> Outcome<usize> {
-        let (current, own) = (self.context()?, self.queues[stream.0].context);
+        let (current, own) = (self.context()?, self.queues[stream.raw()].context);
         if current != own {
             return refuse("INVALID_HANDLE", format!("the stream is on device {own}, and device {current} is current"));
         }
@@ -89,16 +96,35 @@ impl State {
         self.options.gpus[device].total_bytes - own.map(|allocation| allocation.bytes).sum::<u64>()
     }
 
+    fn pinned_bytes(&self) -> u64 {
+        self.allocations.iter().filter(|each| each.device.is_none()).map(|each| each.bytes).sum()
+    }
+
+    fn may_pin(&mut self, bytes: u64) -> Outcome<bool> {
+        let (pinned, free_vram) = (self.pinned_bytes(), self.free_bytes(self.context()?));
+        Ok(self.options.pinning.allows(bytes, pinned, free_vram))
+    }
+
+    fn take_pinned(&mut self, address: u64) -> Outcome<Allocation> {
+        match self.allocations.iter().position(|each| each.device.is_none() && each.address == address) {
+            Some(index) => Ok(self.allocations.swap_remove(index)),
+            None => refuse("INVALID_VALUE", "the memory is not pinned"),
+        }
+    }
+
     fn allocate(&mut self, device: Option<usize>, bytes: u64) -> Outcome<u64> {
         if bytes == 0 {
             return refuse("INVALID_VALUE", "an allocation of 0 bytes");
         }
-        let fits = device.is_none_or(|device| bytes <= self.free_bytes(device));
+        let fits = match device {
+            Some(device) => bytes <= self.free_bytes(device) && !self.options.pinning.starves_gpu(self.pinned_bytes()),
+            None => self.may_pin(bytes)?,
+        };
         let Some(host) = (if fits { Machine::lock()?.allocate(bytes) } else { None }) else {
             return refuse("OUT_OF_MEMORY", "out of memory");
         };
         let address = host as u64 | device.map_or(0, |device| device as u64 + 1) << DEVICE_SHIFT;
-        self.allocations.push(Allocation { device, address, bytes });
+        self.allocations.push(Allocation { device, address, bytes, is_registered: false, is_written: false });
         Ok(address)
     }
 
@@ -125,7 +151,7 @@ impl State {
     }
 
     fn check_launch(&self, context: usize, config: &LaunchConfig) -> Outcome<Arc<Kernel>> {
-        let Loaded { kernel, context: home, most_shared_bytes } = &self.functions[config.function.0];
+        let Loaded { kernel, context: home, most_shared_bytes, .. } = &self.functions[config.function.raw()];
         if *home != context {
             return refuse("INVALID_HANDLE", format!("{} was loaded on device {home}, not {context}", kernel.name));
         }
@@ -138,16 +164,45 @@ impl State {
         Ok(kernel.clone())
     }
 
+    /// A dependent launch runs up to its wait beside the kernel ahead. So at its first launch, every kernel runs that far
+    /// without the memory that kernels write. `parameters` have the device's addresses, and `translated` the host's.
+    fn check_prologue(
+        &mut self,
+        config: &LaunchConfig,
+        parameters: &KernelParameters,
+        mut translated: KernelParameters,
+    ) -> Outcome<()> {
+        let arguments = || parameters.addresses.iter().zip(parameters.bounds).take(parameters.argument_count as usize);
+        for each in &mut self.allocations {
+            let range = each.address..each.address + each.bytes;
+            each.is_written |= arguments().any(|(address, bound)| bound.writable != 0 && range.contains(address));
+            for (hidden, (address, _)) in translated.addresses.iter_mut().zip(arguments()) {
+                if each.is_written && range.contains(address) {
+                    *hidden = UNMAPPED;
+                }
+            }
+        }
+        let loaded = &mut self.functions[config.function.raw()];
+        if std::mem::replace(&mut loaded.was_launched, true) {
+            return Ok(());
+        }
+        // SAFETY: the launch was checked, and each address is in an allocation or faults, which the machine catches.
+        unsafe { Machine::lock()?.launch(&loaded.kernel, config, &translated, Part::Prologue) }
+    }
+
     /// Queues work, with the faults that the options ask for. A graph's launches count each time that it runs.
     fn issue(&mut self, stream: Stream, work: Work) {
-        let (Work::Launch { kernel, parameters, .. }, None) = (work.clone(), &self.queues[stream.0].capture) else {
-            return self.queues[stream.0].push(work);
+        let (Work::Launch { kernel, parameters, .. }, None) = (work.clone(), &self.queues[stream.raw()].capture) else {
+            return self.queues[stream.raw()].push(work);
         };
         let this_launch = Some((kernel.name.clone(), self.count_use(&kernel.name)));
-        let queue = &mut self.queues[stream.0];
+        let queue = &mut self.queues[stream.raw()];
         queue.push(work);
         if self.options.crash == this_launch {
             queue.push(Work::Fail("CUDA_ERROR_ILLEGAL_ADDRESS (injected)".into()));
+        }
+        if self.options.pauses.iter().any(|pause| Some(pause) == this_launch.as_ref()) {
+            queue.push(Work::Pause { until: kernel.name.clone() });
         }
         if self.options.hang == this_launch {
             queue.push(Work::Hang);
@@ -165,10 +220,10 @@ impl State {
     }
 
     fn end_of(&self, stream: Stream) -> Outcome<Point> {
-        if self.queues[stream.0].capture.is_some() {
+        if self.queues[stream.raw()].capture.is_some() {
             return refuse("STREAM_CAPTURE_UNSUPPORTED", "the stream is being captured");
         }
-        Ok(Point { stream: stream.0, done: self.queues[stream.0].issued() })
+        Ok(Point { stream: stream.raw(), done: self.queues[stream.raw()].issued() })
     }
 }
 
@@ -190,14 +245,26 @@ impl Driver for EmulatedDriver {
 
     fn context(&self, ordinal: u32) -> Result<Context> {
         self.call("cuDevicePrimaryCtxRetain", |state| match state.options.gpus.get(ordinal as usize) {
-            Some(_) => Ok(Context(ordinal as usize)),
+            Some(_) => Ok(handle(Context::from_raw, ordinal as usize)),
             None => refuse("INVALID_DEVICE", "invalid device ordinal"),
         })
     }
 
     fn make_current(&self, context: Context) -> Result<()> {
         self.call("cuCtxSetCurrent", |state| {
-            state.current.insert(thread::current().id(), context.0);
+            state.current.insert(thread::current().id(), context.raw());
+            Ok(())
+        })
+    }
+
+    unsafe fn release_contexts(&self) -> Result<()> {
+        self.call("cuDevicePrimaryCtxRelease", |state| {
+            let (options, uses) = (state.options.clone(), std::mem::take(&mut state.uses));
+            let released = std::mem::replace(state, State { options, uses, ..State::default() });
+            for Allocation { address, bytes, .. } in released.allocations.iter().filter(|each| !each.is_registered) {
+                // SAFETY: the machine made this allocation, and the caller has finished with it.
+                unsafe { Machine::lock()?.free((address % (1 << DEVICE_SHIFT)) as usize, *bytes) };
+            }
             Ok(())
         })
     }
@@ -219,20 +286,33 @@ impl Driver for EmulatedDriver {
 
     unsafe fn pin(&self, host: usize, bytes: u64) -> Result<Pinned> {
         self.call("cuMemHostRegister", |state| {
-            state.context()?;
-            state.allocations.push(Allocation { device: None, address: host as u64, bytes });
+            if !state.may_pin(bytes)? {
+                return refuse("OUT_OF_MEMORY", "out of memory");
+            }
+            state.allocations.push(Allocation {
+                device: None,
+                address: host as u64,
+                bytes,
+                is_registered: true,
+                is_written: false,
+            });
             Ok(Pinned { host, device: host as u64 })
         })
     }
 
+    unsafe fn unpin(&self, host: usize) -> Result<()> {
+        self.call("cuMemHostUnregister", |state| state.take_pinned(host as u64).map(drop))
+    }
+
+    fn pinning_budget(&self, _ordinal: u32) -> Option<u64> {
+        self.call("cuDeviceGetLuid", |state| Ok(state.options.pinning.budget_left(state.pinned_bytes()))).ok()?
+    }
+
     unsafe fn free_pinned(&self, memory: Pinned) -> Result<()> {
         self.call("cuMemFreeHost", |state| {
-            let is_it = |each: &Allocation| each.device.is_none() && each.address == memory.device;
-            let Some(index) = state.allocations.iter().position(is_it) else {
-                return refuse("INVALID_VALUE", "the memory is not pinned");
-            };
+            let bytes = state.take_pinned(memory.device)?.bytes;
             // SAFETY: the allocation was just found, and the caller has finished with it.
-            unsafe { Machine::lock()?.free(memory.host, state.allocations.swap_remove(index).bytes) };
+            unsafe { Machine::lock()?.free(memory.host, bytes) };
             Ok(())
         })
     }
@@ -240,19 +320,24 @@ impl Driver for EmulatedDriver {
     fn load_function(&self, image: &[u8], entry: &str) -> Result<Function> {
         self.call("cuModuleLoadData", |state| {
             let context = state.context()?;
-            if strata_plan::cubin::arch(image).is_ok() {
+            let Ok(image) = strata_plan::cubin::section(image, super::cubin::LIBRARY) else {
                 return refuse("NO_BINARY_FOR_GPU", "the emulator runs only plans from stratac-emulated");
-            }
+            };
             let kernel =
                 Machine::lock()?.load(image, entry).or_else(|error| refuse("INVALID_IMAGE", format!("{error:?}")))?;
-            let loaded = Loaded { kernel: Arc::new(kernel), context, most_shared_bytes: DEFAULT_SHARED_BYTES };
-            Ok(Function(add(&mut state.functions, loaded)))
+            let loaded = Loaded {
+                kernel: Arc::new(kernel),
+                context,
+                most_shared_bytes: DEFAULT_SHARED_BYTES,
+                was_launched: false,
+            };
+            Ok(handle(Function::from_raw, add(&mut state.functions, loaded)))
         })
     }
 
     fn set_attribute(&self, function: Function, attribute: FunctionAttribute) -> Result<()> {
         self.call("cuFuncSetAttribute", |state| {
-            let loaded = &mut state.functions[function.0];
+            let loaded = &mut state.functions[function.raw()];
             let limit = state.options.gpus[loaded.context].shared_bytes_per_block;
             match attribute {
                 FunctionAttribute::MaxDynamicSharedBytes(bytes) if bytes <= limit => loaded.most_shared_bytes = bytes,
@@ -266,7 +351,7 @@ impl Driver for EmulatedDriver {
     fn create_stream(&self) -> Result<Stream> {
         self.call("cuStreamCreate", |state| {
             let queue = Queue::new(state.context()?);
-            Ok(Stream(add(&mut state.queues, queue)))
+            Ok(handle(Stream::from_raw, add(&mut state.queues, queue)))
         })
     }
 
@@ -276,7 +361,10 @@ impl Driver for EmulatedDriver {
             let kernel = state.check_launch(device, config)?;
             // A GPU accepts a bad pointer, and faults only when the kernel runs.
             let work = match state.translate_parameters(device, *parameters) {
-                Ok(parameters) => Work::Launch { kernel, config: *config, parameters: Arc::new(parameters) },
+                Ok(translated) => {
+                    state.check_prologue(config, parameters, translated)?;
+                    Work::Launch { kernel, config: *config, parameters: Arc::new(translated) }
+                }
                 Err(cause) => Work::Fail(format!("{cause} in kernel {}", kernel.name)),
             };
             state.issue(stream, work);
@@ -298,7 +386,7 @@ impl Driver for EmulatedDriver {
         })
     }
 
-    fn zero(&self, stream: Stream, address: u64, bytes: u64) -> Result<()> {
+    unsafe fn zero(&self, stream: Stream, address: u64, bytes: u64) -> Result<()> {
         self.call("cuMemsetD8Async", |state| {
             let address = state.translate(state.own_context(stream)?, address, bytes)?;
             state.issue(stream, Work::Fill { address, bytes: bytes as usize, value: 0 });
@@ -316,16 +404,16 @@ impl Driver for EmulatedDriver {
     fn create_event(&self, _timed: bool) -> Result<Event> {
         self.call("cuEventCreate", |state| {
             let context = state.context()?;
-            Ok(Event(add(&mut state.events, (context, None))))
+            Ok(handle(Event::from_raw, add(&mut state.events, (context, None))))
         })
     }
 
     fn record(&self, stream: Stream, event: Event) -> Result<()> {
         self.call("cuEventRecord", |state| {
-            if state.events[event.0].0 != state.queues[stream.0].context {
+            if state.events[event.raw()].0 != state.queues[stream.raw()].context {
                 return refuse("INVALID_HANDLE", "the event and the stream are on different devices");
             }
-            state.events[event.0].1 = Some(state.end_of(stream)?);
+            state.events[event.raw()].1 = Some(state.end_of(stream)?);
             Ok(())
         })
     }
@@ -333,7 +421,7 @@ impl Driver for EmulatedDriver {
     fn wait(&self, stream: Stream, event: Event) -> Result<()> {
         self.call("cuStreamWaitEvent", |state| {
             state.end_of(stream)?;
-            if let Some(point) = state.events[event.0].1 {
+            if let Some(point) = state.events[event.raw()].1 {
                 state.issue(stream, Work::Wait(point));
             }
             Ok(())
@@ -342,7 +430,7 @@ impl Driver for EmulatedDriver {
 
     /// The emulated clock ticks a microsecond for each piece of work.
     fn elapsed_milliseconds(&self, start: Event, end: Event) -> Result<f32> {
-        self.call("cuEventElapsedTime", |state| match (state.events[start.0].1, state.events[end.0].1) {
+        self.call("cuEventElapsedTime", |state| match (state.events[start.raw()].1, state.events[end.raw()].1) {
             (Some(start), Some(end)) => Ok(end.done.saturating_sub(start.done) as f32 / 1000.0),
             _ => refuse("INVALID_HANDLE", "an event was never recorded"),
         })
@@ -351,14 +439,14 @@ impl Driver for EmulatedDriver {
     fn begin_capture(&self, stream: Stream) -> Result<()> {
         self.call("cuStreamBeginCapture", |state| {
             state.end_of(stream)?;
-            state.queues[stream.0].capture = Some(Vec::new());
+            state.queues[stream.raw()].capture = Some(Vec::new());
             Ok(())
         })
     }
 
     fn end_capture(&self, stream: Stream) -> Result<Graph> {
-        self.call("cuStreamEndCapture", |state| match state.queues[stream.0].capture.take() {
-            Some(graph) => Ok(Graph(add(&mut state.graphs, Some(graph)))),
+        self.call("cuStreamEndCapture", |state| match state.queues[stream.raw()].capture.take() {
+            Some(graph) => Ok(handle(Graph::from_raw, add(&mut state.graphs, Some(graph)))),
             None => refuse("ILLEGAL_STATE", "the stream is not being captured"),
         })
     }
@@ -366,7 +454,7 @@ impl Driver for EmulatedDriver {
     unsafe fn launch_graph(&self, stream: Stream, graph: Graph) -> Result<()> {
         self.call("cuGraphLaunch", |state| {
             state.own_context(stream)?;
-            let Some(graph) = state.graphs[graph.0].clone() else {
+            let Some(graph) = state.graphs[graph.raw()].clone() else {
                 return refuse("INVALID_VALUE", "the graph is destroyed");
             };
             graph.into_iter().for_each(|work| state.issue(stream, work));
@@ -374,10 +462,15 @@ impl Driver for EmulatedDriver {
         })
     }
 
-    fn destroy_graph(&self, graph: Graph) -> Result<()> {
-        self.call("cuGraphExecDestroy", |state| match state.graphs[graph.0].take() {
+    unsafe fn destroy_graph(&self, graph: Graph) -> Result<()> {
+        self.call("cuGraphExecDestroy", |state| match state.graphs[graph.raw()].take() {
             Some(_) => Ok(()),
             None => refuse("INVALID_VALUE", "the graph is destroyed"),
         })
     }
+}
+
+fn handle<T>(from_raw: unsafe fn(usize) -> T, index: usize) -> T {
+    // SAFETY: the emulator's handles are indices, which it tests as it uses them.
+    unsafe { from_raw(index) }
 }

@@ -17,7 +17,16 @@ struct Launch {
     grid: [u32; 3],
     threads: u32,
     shared_bytes: u32,
-    early: u32,
+    dependent: u32,
+    prologue_only: u32,
+}
+
+/// How much of a kernel a launch runs.
+#[derive(PartialEq)]
+pub enum Part {
+    Whole,
+    /// Each thread ends at its wait for the kernels ahead.
+    Prologue,
 }
 
 pub struct Kernel {
@@ -89,9 +98,11 @@ impl Machine {
         kernel: &Kernel,
         config: &LaunchConfig,
         parameters: &KernelParameters,
+        part: Part,
     ) -> Result<(), String> {
-        let &LaunchConfig { grid, threads, dynamic_shared_bytes: shared_bytes, early, .. } = config;
-        let launch = Launch { kernel: kernel.entry, parameters, grid, threads, shared_bytes, early: early.into() };
+        let &LaunchConfig { grid, threads, dynamic_shared_bytes: shared_bytes, dependent, .. } = config;
+        let (dependent, prologue_only) = (dependent.into(), (part == Part::Prologue).into());
+        let launch = Launch { kernel: kernel.entry, parameters, grid, threads, shared_bytes, dependent, prologue_only };
         // SAFETY: as the caller promises. The result is null, or a string that lasts until the next launch.
         let failure = unsafe { (self.launch)(&launch).as_ref().map(|text| CStr::from_ptr(text)) };
         failure.map_or(Ok(()), |text| Err(format!("{} in kernel {}", text.to_string_lossy(), kernel.name)))

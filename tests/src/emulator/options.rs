@@ -1,5 +1,6 @@
 //! The machine to emulate and the faults to inject, as the flags of `strata-run-emulated`.
 
+use super::pinning::Pinning;
 use clap::Parser;
 use strata_plan::{Device, Target};
 use strata_run::driver::DeviceInfo;
@@ -25,6 +26,11 @@ pub struct Options {
     /// KERNEL:ARGUMENT sets the argument's first word to 0x7f7f7f7f after every launch of that kernel
     #[arg(long = "emulate-corruption", value_parser = parse_named_number)]
     pub corruption: Option<(String, u32)>,
+    /// KERNEL:N stops the host after that kernel's Nth launch, until a later launch of it has ended or none is left
+    #[arg(long = "emulate-pause", value_delimiter = ',', value_parser = parse_named_number)]
+    pub pauses: Vec<(String, u32)>,
+    #[command(flatten)]
+    pub pinning: Pinning,
 }
 
 pub fn emulated_gpu(arch: u32, total_bytes: u64) -> DeviceInfo {

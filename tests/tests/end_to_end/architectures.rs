@@ -40,11 +40,11 @@ fn every_weight_type_of_the_fixture_assembles_and_its_cubins_speak_for_themselve
     understated.kernels[0].resources.registers -= 1;
     assert_eq!(strata_plan::verify(&understated).unwrap_err().rule, strata_plan::Rule::Limit);
 
-    let (kernel, mut random) = (&plan.kernels[0], Random(1));
+    let (kernel, mut random) = (&plan.kernels[0], Rng::with_seed(1));
     assert!(matches!(cubin::resources(&kernel.image, "absent"), Err(CubinError::Missing(_))));
     let refused = (0..2000).filter(|_| {
         let mut image = kernel.image.clone();
-        (0..8).for_each(|_| image[random.below(kernel.image.len())] = random.below(256) as u8);
+        (0..8).for_each(|_| image[random.usize(..kernel.image.len())] = random.u8(..));
         cubin::resources(&image, &kernel.name).is_err()
     });
     assert!(refused.count() > 0);

@@ -21,7 +21,7 @@ fn table_rows(plan: &Plan, op: &NgramGather, rows: &[i32]) -> Vec<f16> {
     let mut values = vec![0.0; rows.len() * op.row_width as usize];
     for (&row, values) in rows.iter().zip(values.chunks_mut(op.row_width as usize)) {
         let stored = &shard[contents.offset as usize + row as usize * row_bytes..][..row_bytes];
-        strata_kernels::weights::decode_gguf(op.format, stored, values);
+        strata_quant::decode_gguf(op.format, stored, values);
     }
     values.into_iter().map(f16::from_f32).collect()
 }
@@ -29,12 +29,13 @@ fn table_rows(plan: &Plan, op: &NgramGather, rows: &[i32]) -> Vec<f16> {
 fn check(options: &str) {
     let (mut executor, table) = (fixture(options).session().executor, expected("choices"));
     let plan = executor.plan.clone();
-    for (kind, rows) in [(ProgramKind::Chunk, 0..284), (ProgramKind::Window, 284..292), (ProgramKind::Window, 292..300)]
+    for (kind, rows) in
+        [(ProgramKind::Prefill, 0..284), (ProgramKind::Decode, 284..292), (ProgramKind::Decode, 292..300)]
     {
         let run = executor.set_tokens(kind, rows.start as u32, &TOKENS[rows.clone()]).unwrap();
-        let (program, mut checked) = (&plan.programs[run.program], 0);
+        let (program, mut checked) = (&plan.programs[run.program()], 0);
         for (index, step) in program.steps.iter().enumerate() {
-            executor.run_step(run, index).unwrap();
+            executor.run_step(&run, index).unwrap();
             let Some(operation) = step.operation.map(|operation| &program.operations[operation as usize]) else {
                 continue;
             };

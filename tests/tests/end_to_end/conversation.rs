@@ -9,14 +9,14 @@ use strata_text::{ChatTemplate, Tokenizer};
 const FLOAT: &str = "--gpu none --precision float";
 
 fn assert_greedy(session: &mut Session, prompt: &[u32], expected: &Value, stable: &str) {
-    session.reset().unwrap();
+    session.reset(0).unwrap();
     let (&(mut token), earlier) = prompt.split_last().unwrap();
-    session.feed(earlier).unwrap();
+    session.prefill(0, earlier).unwrap();
     for (index, &next) in
         numbers(&expected["tokens"]).iter().take(expected[stable].as_u64().unwrap() as usize).enumerate()
     {
-        session.window(&[token]).unwrap();
-        token = session.shortlist(0).tokens[0];
+        session.decode_one(0, &[token]).unwrap();
+        token = session.top_k(0).tokens[0];
         assert_eq!(token, next, "token {index}");
     }
 }

@@ -1,4 +1,4 @@
-//! Which crate may depend on which. The runtime knows no model, and nothing that ships knows the emulator.
+//! Which crate may depend on which. The runtime knows no architecture and no CUDA source, and nothing that ships knows the emulator.
 
 use crate::support::run;
 use serde_json::Value;
@@ -8,15 +8,30 @@ use std::process::Command;
 const ALLOWED: &[(&str, &[&str])] = &[
     ("strata-plan", &[]),
     ("strata-system", &["strata-plan"]),
-    ("strata-kernels", &["strata-plan", "strata-system"]),
+    ("strata-quant", &["strata-plan"]),
+    ("strata-cpu", &["strata-plan", "strata-system", "strata-quant"]),
+    ("strata-cuda", &["strata-plan", "strata-quant"]),
     ("strata-text", &["strata-plan"]),
+    ("strata-image", &["strata-plan"]),
     ("strata-command", &["strata-plan", "strata-system"]),
-    ("strata-generate", &["strata-plan", "strata-command", "strata-text"]),
-    ("strata-server", &["strata-system", "strata-command", "strata-generate"]),
-    ("stratac", &["strata-plan", "strata-system", "strata-command", "strata-kernels", "strata-text"]),
+    ("strata-generate", &["strata-plan", "strata-command", "strata-text", "strata-image"]),
+    ("strata-server", &["strata-system", "strata-command", "strata-image", "strata-generate"]),
+    (
+        "stratac",
+        &["strata-plan", "strata-system", "strata-command", "strata-quant", "strata-cpu", "strata-cuda", "strata-text"],
+    ),
     (
         "strata-run",
-        &["strata-plan", "strata-system", "strata-command", "strata-kernels", "strata-generate", "strata-server"],
+        &[
+            "strata-plan",
+            "strata-system",
+            "strata-command",
+            "strata-quant",
+            "strata-cpu",
+            "strata-image",
+            "strata-generate",
+            "strata-server",
+        ],
     ),
 ];
 
@@ -27,6 +42,7 @@ const CONFINED: &[(&str, &[&str])] = &[
     ("memmap2", &["strata-system"]),
     ("postcard", &["strata-plan"]),
     ("tokio", &["strata-server"]),
+    ("ureq", &["stratac"]),
     ("axum", &["strata-server"]),
 ];
 

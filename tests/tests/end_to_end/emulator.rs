@@ -1,9 +1,9 @@
 //! The emulator itself: it computes what a GPU would, and shows the mistakes that it promises to show.
 
 use half::f16;
-use strata_kernels::cuda::KernelSource;
+use strata_cuda::KernelSource;
 use strata_plan::abi::{Bound, KernelParameters, MAX_ARGUMENTS};
-use strata_run::driver::{Context, Driver, LaunchConfig, Result, Stream, Transfer};
+use strata_run::driver::{Driver, LaunchConfig, Result, Stream, Transfer};
 use strata_tests::emulator::{EmulatedDriver, HostAssembler, Options, emulated_gpu};
 use stratac::Assembler;
 
@@ -12,13 +12,17 @@ const SHARED_BYTES: u32 = 4096;
 
 fn two_gpus() -> (EmulatedDriver, Stream) {
     let driver = EmulatedDriver::new(Options { gpus: vec![emulated_gpu(86, 1 << 20); 2], ..Options::default() });
-    driver.make_current(Context(0)).unwrap();
+    driver.make_current(driver.context(0).unwrap()).unwrap();
     let stream = driver.create_stream().unwrap();
     (driver, stream)
 }
 
+fn run_with(body: &str, threads: u32, home: usize, data: Vec<u32>) -> Result<Vec<u32>> {
+    run_kernel(&format!("wait_for_earlier_kernels(); {body}"), threads, home, data)
+}
+
 /// Runs `body` in two blocks. It sees `t`, `shared`, and `data`, which is on the device `home`.
-fn run_with(body: &str, threads: u32, home: usize, mut data: Vec<u32>) -> Result<Vec<u32>> {
+fn run_kernel(body: &str, threads: u32, home: usize, mut data: Vec<u32>) -> Result<Vec<u32>> {
     let source = format!(
         "#define HAS_ASYNC_COPY 1
         #define MMA_DEPTH 16
@@ -35,11 +39,12 @@ fn run_with(body: &str, threads: u32, home: usize, mut data: Vec<u32>) -> Result
 
     let (driver, stream) = two_gpus();
     let (bytes, host) = (4 * data.len() as u64, data.as_mut_ptr() as usize);
-    driver.make_current(Context(home))?;
+    driver.make_current(driver.context(home as u32)?)?;
     let address = driver.allocate(bytes)?;
-    driver.make_current(Context(0))?;
+    driver.make_current(driver.context(0)?)?;
     let function = driver.load_function(&image, "probe")?;
-    let config = LaunchConfig { function, grid: [2, 1, 1], threads, dynamic_shared_bytes: SHARED_BYTES, early: false };
+    let config =
+        LaunchConfig { function, grid: [2, 1, 1], threads, dynamic_shared_bytes: SHARED_BYTES, dependent: false };
     let parameters = KernelParameters {
         fault: driver.allocate_pinned(32)?.device,
         step: 0,
@@ -110,7 +115,7 @@ fn fragments_multiply_as_matrices() {
 #[test]
 fn pairs_round_once_and_bytes_permute_with_signs() {
     // 683 * 3 = 2049 lies halfway between two f16, and the addend is too small to show in an f32 sum.
-    let body = "data[0] = pair_multiply_add(make_pair(683, 683), make_pair(3, 3), make_pair(0x1p-20f, -0x1p-20f));
+    let body = "data[0] = pair_multiply_add(pack_half2(683, 683), pack_half2(3, 3), pack_half2(0x1p-20f, -0x1p-20f));
         data[1] = permute_bytes(0x03820100, 0x07060504, 0x7a92);";
     assert_eq!(run(body, 32).unwrap()[..2], [pair(2050.0, 2048.0), 0x07ff_0082]);
 }
@@ -146,13 +151,31 @@ fn mistakes_are_named() {
 }
 
 #[test]
+fn what_kernels_write_is_out_of_reach_before_the_wait() {
+    let after = |prologue: &str| {
+        run_kernel(&format!("{prologue} wait_for_earlier_kernels(); data[t] += shared[0];"), 1024, 0, vec![1; WORDS])
+    };
+    for prologue in [
+        "shared[0] = data[t];",
+        "if (block_x() == 1 && t == 700) data[0] = 1;",
+        "start_copy(shared, data, true);",
+        "if (t < 32) wait_for_earlier_kernels(); else shared[0] = data[0];",
+    ] {
+        let cause = after(prologue).unwrap_err().cause;
+        assert!(cause.contains("before the wait") && cause.ends_with("in kernel probe"), "{prologue}: {cause}");
+    }
+    assert_eq!(after("prefetch_to_l2(data, 16); shared[0] = 2; sync_block();").unwrap(), [5; WORDS]);
+}
+
+#[test]
 fn only_events_order_streams_and_memory_runs_out() {
     for waits in [false, true] {
         let (driver, writer) = two_gpus();
         let (reader, event) = (driver.create_stream().unwrap(), driver.create_event(false).unwrap());
         let (address, mut word) = (driver.allocate(1 << 20).unwrap(), 1u32);
         assert!(driver.allocate(1).unwrap_err().cause.contains("OUT_OF_MEMORY"));
-        driver.zero(writer, address, 4).unwrap();
+        // SAFETY: the word is allocated.
+        unsafe { driver.zero(writer, address, 4) }.unwrap();
         driver.record(writer, event).unwrap();
         if waits {
             driver.wait(reader, event).unwrap();

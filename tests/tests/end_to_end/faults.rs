@@ -1,9 +1,11 @@
 //! Whatever goes wrong on a GPU ends in a refusal or in an error that names its cause.
 
 use crate::support::*;
+use std::collections::HashSet;
 use std::path::Path;
+use strata_cuda::KernelSource;
 use strata_plan::op::{KvFormat, Op};
-use strata_plan::{Action, Plan};
+use strata_plan::{Action, Plan, ProgramKind};
 use strata_tests::emulator::HostAssembler;
 use stratac::Assembler;
 use stratac::layout::{Options, Placement, layout};
@@ -13,24 +15,84 @@ fn small_plan() -> Built {
     fixture(&format!("{AMPERE} --kv f16"))
 }
 
-/// Recompiles the kernels of one name, with a macro that spoils their bodies.
-fn break_kernels(built: &Built, name: &str, definition: &str) {
-    let mut plan = built.plan();
+/// The source of each of the plan's kernels.
+fn sources_of(plan: &Plan) -> Vec<KernelSource> {
+    let peer = plan.target.devices.len() > 1;
+    let placement = Placement { peer, offloading: if peer { vec![0, 1] } else { Vec::new() }, ..Placement::default() };
     let options = Options {
         context: plan.model.context,
+        sequences: 1,
+        pool: plan.model.pool,
         kv: KvFormat::F16,
         chunk: Some(300),
         conversation_bytes: 0,
-        placement: Placement::default(),
+        tuning: Default::default(),
+        placement,
     };
-    let sources = layout(&Model::open(Path::new(MODEL), None).unwrap(), &plan.target, &options).unwrap().sources;
+    layout(&Model::open(Path::new(MODEL), None).unwrap(), &plan.target, &options).unwrap().sources
+}
+
+/// Recompiles the kernels of one name that run on the last GPU, with a macro that spoils their bodies.
+fn break_kernels(built: &Built, name: &str, definition: &str) {
+    let mut plan = built.plan();
+    let (sources, peer) = (sources_of(&plan), plan.target.devices.len() > 1);
+    let programs = plan.programs.iter().filter(|program| !peer || program.kind == ProgramKind::Peer);
+    let used: Vec<_> = programs
+        .flat_map(|program| &program.steps)
+        .filter_map(|step| if let Action::Launch(launch) = &step.action { Some(launch.kernel) } else { None })
+        .collect();
     let assembler = HostAssembler::default();
-    for (kernel, mut source) in plan.kernels.iter_mut().zip(sources).filter(|(kernel, _)| kernel.name == name) {
-        let body = source.source.rfind("#include").unwrap();
-        source.source.insert_str(body, &format!("#include \"math.cuh\"\n#define {definition}\n"));
-        kernel.image = assembler.assemble(&source, kernel.arch).unwrap().0;
+    for ((index, kernel), mut source) in (0..).zip(&mut plan.kernels).zip(sources) {
+        if kernel.name == name && used.contains(&index) {
+            let body = source.source.rfind("#include").unwrap();
+            source.source.insert_str(body, &format!("#include \"math.cuh\"\n#define {definition}\n"));
+            kernel.image = assembler.assemble(&source, kernel.arch).unwrap().0;
+        }
     }
     built.replace_plan(&plan);
+}
+
+#[test]
+#[ignore = "slow"]
+fn a_kernel_without_its_shared_memory_does_not_compile() {
+    let (assembler, mut tried) = (HostAssembler::default(), HashSet::new());
+    for KernelSource { name, source, .. } in sources_of(&small_plan().plan()) {
+        for line in source.lines() {
+            let size = line.strip_prefix("constexpr u32 ").and_then(|rest| rest.split_once("_BYTES = "));
+            let Some((region, bytes)) = size else { continue };
+            if bytes != "0;" && source.contains(&format!("u32 {region}_AT")) && tried.insert((name, region.to_owned()))
+            {
+                let starved = source.replace(line, &format!("constexpr u32 {region}_BYTES = 0;"));
+                let log = assembler.compile(&starved).err().unwrap_or_default();
+                assert!(log.contains("static assertion failed"), "{region} in {name}: {log}");
+            }
+        }
+    }
+    assert!(tried.len() > 30, "{tried:?}");
+}
+
+/// Each of these mistakes changes nothing until attention has to leave blocks out, or has more than one tile of keys.
+#[test]
+#[ignore = "slow"]
+fn kernels_that_go_wrong_only_at_depth_fail_their_known_answer_tests() {
+    for (kernel, mistake) in [
+        ("score_blocks", "max_f32(a, b) (-(a))"),
+        ("select_blocks", "SCORE_STRIDE (SCORE_STRIDE / 2)"),
+        ("attend", "guard(argument, index, limit) guard(argument, index, limit) && (index) < KEPT"),
+    ] {
+        let built = small_plan();
+        break_kernels(&built, kernel, mistake);
+        built.assert_scores(32, "--step 8 --skip-checks", "float");
+        built.try_score(&TOKENS[..1], "").failed(5, &["known-answer test failed", kernel]);
+    }
+}
+
+#[test]
+#[ignore = "slow"]
+fn a_peers_kernel_with_wrong_arithmetic_fails_its_known_answer_test() {
+    let built = fixture(&format!("{PAIR} --kv f16 --split peer --expert-slots 5"));
+    break_kernels(&built, "take", "load_halves(argument, index) load_halves(argument, (index) ^ 8)");
+    built.try_score(&TOKENS[..1], "").failed(5, &["known-answer test failed", "peer GPU", "take"]);
 }
 
 #[test]
@@ -87,7 +149,7 @@ fn a_token_past_the_vocabulary_is_refused_on_the_cpu() {
     use strata_generate::Model;
     let built = fixture("--gpu none");
     built.try_score(&[1, 384], "").failed(3, &["tokens.npy", "384"]);
-    let fault = built.session().window(&[1, 999]).unwrap_err().0;
+    let fault = built.session().decode_one(0, &[1, 999]).unwrap_err().to_string();
     assert!(fault.contains("index 999") && fault.contains("limit of 384"), "{fault}");
 }
 

@@ -5,8 +5,8 @@ use serde_json::json;
 use strata_text::{ChatTemplate, Tokenizer};
 
 fn check_agreement(family: &str, sizes: &str) {
-    let (model, mut random) = (random_model(family, sizes), Random(3));
-    let tokens: Vec<_> = (0..52).map(|_| random.below(1003) as u32).collect();
+    let (model, mut random) = (random_model(family, sizes), Rng::with_seed(3));
+    let tokens: Vec<_> = (0..52).map(|_| random.u32(..1003)).collect();
     let build = |options| Built::new(&model, &format!("{options} --ctx 52 --chunk 45"));
     let (reference, emulated) = (build("--gpu none --precision float").score(&tokens, ""), build(AMPERE));
     for step in ["--step 5", "--step 45 --skip-checks"] {
@@ -30,8 +30,8 @@ fn qwen4exp_with_other_counts() {
 fn a_long_chunk_through_hyper_connections_of_a_large_rank() {
     let sizes =
         "--layers 1 --width 64 --rank 544 --ffn 32 --delta-value-heads 1 --delta-width 32 --ple-heads 1 --type Q4_0";
-    let (model, mut random) = (random_model("qwen4exp", sizes), Random(4));
-    let tokens: Vec<_> = (0..550).map(|_| random.below(1003) as u32).collect();
+    let (model, mut random) = (random_model("qwen4exp", sizes), Rng::with_seed(4));
+    let tokens: Vec<_> = (0..550).map(|_| random.u32(..1003)).collect();
     let score = |machine| {
         Built::new(&model, &format!("{machine} --ctx 550 --chunk 550")).score(&tokens, "--every 11 --skip-checks")
     };
@@ -50,9 +50,21 @@ fn two_layers_of_smollm2s_shape() {
     check_agreement("smollm2", "--layers 2 --vocabulary 1003");
 }
 
+/// Three heads share a key head, so blocks of query rows end in the middle of a token.
+#[test]
+#[ignore = "slow, and needs numpy"]
+fn dense_attention_with_wide_heads_over_each_cache_format() {
+    let sizes = "--layers 1 --vocabulary 300 --width 64 --ffn 32 --heads 6 --kv-heads 2 --head-width 256";
+    let model = random_model("smollm2", sizes);
+    for kv in ["f16", "int8", "q4"] {
+        let built = Built::new(&model, &format!("{AMPERE} --ctx 160 --kv {kv} --sequences 2"));
+        run(built.runtime().args(["--self-test", "--depths", "70"])).succeeded();
+    }
+}
+
 /// The limit is one and a half times llama.cpp's mean difference from transformers, on the same Q8_0 weights.
-fn check_trained(name: &str) {
-    let built = Built::new(trained_model(name), "--gpu none --ctx 512");
+fn check_trained(name: &str, [compiler, runtime]: [&str; 2], gpu: &str, options: &str) -> Built {
+    let built = Built::with(product(compiler), trained_model(name), &format!("--gpu {gpu} --ctx 512"));
     let reference = json(&format!("fixtures/real/{name}.json"));
     let text = built.plan().text;
     let tokenizer = Tokenizer::new(&text.vocabulary).unwrap();
@@ -65,7 +77,7 @@ fn check_trained(name: &str) {
         let prompt = prompt.tokens(&tokenizer);
         assert_eq!(prompt, numbers(&case["prompt"]));
 
-        let logits = built.score(&[prompt.clone(), numbers(&case["greedy"])].concat(), "");
+        let logits = built.score_with(runtime, &[prompt.clone(), numbers(&case["greedy"])].concat(), options);
         let best = case["top5_ids"].as_array().unwrap().iter().zip(case["top5_logprobs"].as_array().unwrap());
         for ((ids, wanted), row) in best.zip(&logits.0[prompt.len() - 1..]) {
             let found = log_softmax(row);
@@ -78,8 +90,15 @@ fn check_trained(name: &str) {
     let mean = differences.iter().sum::<f64>() / differences.len() as f64;
     println!("{name}: the mean difference is {mean:.3} over {} log-probabilities", differences.len());
     assert!(mean <= limit, "the mean difference is {mean}, and its limit {limit}");
+    built
+}
 
-    let mut ask = built.runtime();
+const SHIPPED: [&str; 2] = ["stratac", "strata-run"];
+const GRANITE: &str = "granite-3.1-1b-a400m-instruct";
+const SMOLLM2: &str = "SmolLM2-135M-Instruct";
+
+fn check_answer(built: &Built) {
+    let mut ask = built.runtime_of("strata-run");
     ask.args(["--prompt", "What is the capital of France?", "--temperature", "0", "--max-tokens", "16"]);
     let answer = run(&mut ask).succeeded().stdout;
     assert!(answer.contains("Paris"), "{answer}");
@@ -88,11 +107,28 @@ fn check_trained(name: &str) {
 #[test]
 #[ignore = "needs the model"]
 fn trained_granite() {
-    check_trained("granite-3.1-1b-a400m-instruct");
+    check_answer(&check_trained(GRANITE, SHIPPED, "none", ""));
 }
 
 #[test]
 #[ignore = "needs the model"]
 fn trained_smollm2() {
-    check_trained("SmolLM2-135M-Instruct");
+    check_answer(&check_trained(SMOLLM2, SHIPPED, "none", ""));
+}
+
+/// In chunks, with logits from the head program. The start-up checks then cover the decode steps.
+#[test]
+#[ignore = "slow, and needs the model"]
+fn trained_smollm2_on_the_emulator() {
+    let built = check_trained(SMOLLM2, ["stratac-emulated", "strata-run-emulated"], "rtx3060:12GB", "--skip-checks");
+    built.score(&[1], "");
+}
+
+#[test]
+#[ignore = "needs a GPU, NVRTC and the models"]
+fn trained_models_on_a_real_gpu() {
+    for name in [SMOLLM2, GRANITE] {
+        check_trained(name, SHIPPED, "auto", "--step 1");
+        check_answer(&check_trained(name, SHIPPED, "auto", ""));
+    }
 }

@@ -34,13 +34,13 @@ fn paged_attentions(plan: &Plan) -> BTreeMap<BufferId, &Attention> {
 fn listed_pages(session: &Session) -> BTreeMap<(BufferId, usize), usize> {
     let (memory, mut listed) = (&session.executor.memory, BTreeMap::new());
     let read = |buffer| {
-        let mut words = vec![0u32; memory.buffer(buffer).bytes as usize / 4];
+        let mut words = vec![0u32; memory.buffer(buffer).bytes() as usize / 4];
         memory.read(memory.buffer(buffer), &mut words).unwrap();
         words
     };
     for (id, op) in paged_attentions(&session.executor.plan) {
         let (paging, block) = (op.paging.unwrap(), op.indexer.as_ref().unwrap().block);
-        let (cache, pool, words) = (read(id), read(paging.pool), (block * op.record_bytes() / 4) as usize);
+        let (cache, pool, words) = (read(id), read(paging.pool), (block * op.entry_bytes() / 4) as usize);
         for (block, &entry) in read(paging.directory)[..CONTEXT.div_ceil(block) as usize].iter().enumerate() {
             if let Some(page) = (entry as usize).checked_sub(1) {
                 assert!(pool[page * words..][..words] == cache[block * words..][..words], "block {block} is stale");
@@ -54,7 +54,7 @@ fn listed_pages(session: &Session) -> BTreeMap<(BufferId, usize), usize> {
 /// A plan with its whole cache on the GPU and a paged one, which are told the same and must give the same bits.
 struct Twins {
     sessions: [Session; 2],
-    random: Random,
+    random: Rng,
 }
 
 impl Twins {
@@ -62,7 +62,7 @@ impl Twins {
     fn new(options: &str, resident: u32) -> Self {
         let sessions = [CONTEXT, resident].map(|n| small(&format!("{options} --kv-resident {n}")).session());
         assert_eq!(sessions.each_ref().map(|session| paged_attentions(&session.executor.plan).len()), [0, 3]);
-        let mut twins = Self { sessions, random: Random(u64::from(resident)) };
+        let mut twins = Self { sessions, random: Rng::with_seed(u64::from(resident)) };
         twins.chunk(37);
         twins.window(8, 8);
         twins.draft(0);
@@ -77,7 +77,7 @@ impl Twins {
     }
 
     fn tokens(&mut self, count: u32) -> Vec<u32> {
-        (0..count).map(|_| self.random.below(1003) as u32).collect()
+        (0..count).map(|_| self.random.u32(..1003)).collect()
     }
 
     fn both(&mut self, rows: u32, action: impl Fn(&mut Session)) {
@@ -87,7 +87,7 @@ impl Twins {
             session.executor.logits(0, &mut logits).unwrap();
             logits
         });
-        assert!(whole == paged, "the logits differ before position {}", self.sessions[0].position());
+        assert!(whole == paged, "the logits differ before position {}", self.sessions[0].position(0));
         self.pages();
     }
 
@@ -102,17 +102,17 @@ impl Twins {
 
     fn window(&mut self, count: u32, kept: u32) {
         let tokens = self.tokens(count);
-        self.both(count, |session| session.window(&tokens).map(|()| session.keep(kept)).unwrap());
+        self.both(count, |session| session.decode_one(0, &tokens).map(|()| session.keep(0, kept)).unwrap());
     }
 
     fn draft(&mut self, ahead: u32) {
         let token = self.tokens(1)[0];
-        self.both(1, |session| session.draft(token, ahead).unwrap());
+        self.both(1, |session| session.draft(0, token, ahead).unwrap());
     }
 
     /// Only the state and the records matter to attention, so any tokens will do for the history.
     fn resume(&mut self, position: usize) {
-        self.both(0, |session| session.resume(&vec![1; position], 0).unwrap());
+        self.both(0, |session| session.resume(0, &vec![1; position], 0).unwrap());
     }
 }
 
@@ -156,7 +156,7 @@ fn a_chunk_leaves_no_stale_page() {
 #[ignore = "slow, and needs numpy"]
 fn a_reset_leaves_no_stale_page() {
     let mut twins = roomy();
-    twins.both(0, |session| session.reset().unwrap());
+    twins.both(0, |session| session.reset(0).unwrap());
     twins.window(5, 5);
     twins.chunk(40);
     twins.draft(0);
@@ -168,15 +168,15 @@ fn a_reset_leaves_no_stale_page() {
 fn a_snapshot_and_a_parked_conversation_find_no_stale_page() {
     let mut twins = roomy();
     let records_at = twins.sessions[0].capacities().state_bytes.next_multiple_of(256);
-    twins.both(0, |session| session.save_state(0).and_then(|()| session.save_records(0..60, records_at)).unwrap());
+    twins.both(0, |session| session.save_state(0, 0).and_then(|()| session.save_kv(0..60, records_at)).unwrap());
     (0..2).for_each(|_| twins.window(7, 7));
     twins.resume(60);
     (0..2).for_each(|_| twins.window(5, 5));
 
-    twins.both(0, |session| session.reset().unwrap());
+    twins.both(0, |session| session.reset(0).unwrap());
     twins.chunk(40);
     twins.window(8, 8);
-    twins.both(0, |session| session.load_records(0..60, records_at).unwrap());
+    twins.both(0, |session| session.load_kv(0..60, records_at).unwrap());
     twins.resume(60);
     twins.draft(0);
     twins.window(8, 8);
@@ -198,10 +198,10 @@ fn a_page_is_fetched_once_while_there_is_room() {
 #[ignore = "slow, and needs numpy"]
 fn a_small_pool_changes_no_bit_to_the_end_of_the_context() {
     let mut twins = Twins::new(&format!("{AMPERE} --kv q4"), 48);
-    while let left @ 1.. = CONTEXT - twins.sessions[0].position() {
-        let count = left.min(1 + twins.random.below(8) as u32);
-        let kept = count - twins.random.below(2) as u32;
-        match twins.random.below(6) {
+    while let left @ 1.. = CONTEXT - twins.sessions[0].position(0) {
+        let count = left.min(1 + twins.random.u32(..8));
+        let kept = count - twins.random.u32(..2);
+        match twins.random.usize(..6) {
             0 => twins.chunk(count),
             1 => twins.draft(0),
             _ => twins.window(count, kept),
@@ -234,7 +234,7 @@ fn a_spoilt_directory_is_a_named_fault() {
     let executor = &session.executor;
     let directory = paged_attentions(&executor.plan).values().next().unwrap().paging.unwrap().directory;
     executor.memory.write(executor.memory.buffer(directory), 0, &[1000u32; 15]).unwrap();
-    let message = session.window(&[1]).unwrap_err().to_string();
+    let message = session.decode_one(0, &[1]).unwrap_err().to_string();
     assert!(["page_blocks", "directory", "999"].iter().all(|word| message.contains(word)), "{message}");
 }
 
@@ -250,7 +250,7 @@ fn the_verifier_refuses_whatever_could_leave_a_stale_page() {
     let plan = paged_plan(256);
     let caches: Vec<Attention> = paged_attentions(&plan).into_values().cloned().collect();
     let (cache, paging) = (caches[0].cache, caches[0].paging.unwrap());
-    let chunk = plan.programs.iter().position(|program| program.kind == ProgramKind::Chunk).unwrap();
+    let chunk = plan.programs.iter().position(|program| program.kind == ProgramKind::Prefill).unwrap();
     let repage = |plan: &mut Plan, change: &dyn Fn(&mut Attention)| {
         for operation in &mut plan.programs[chunk].operations {
             match &mut operation.op {

@@ -1,38 +1,15 @@
 //! The plan's reader, against files that are put together here as `docs/plan-format.md` says.
 
-use crate::support::{Random, cpu_plan, gpu_plan, offloaded_plan, paged_plan};
+use crate::support::{Rng, Section, cpu_plan, gpu_plan, offloaded_plan, paged_plan, unseal};
 use strata_plan::file::{FORMAT_VERSION, FileError, decode, encode};
-use strata_plan::{Plan, verify};
-
-#[derive(Clone)]
-struct Section {
-    kind: u32,
-    flags: u32,
-    bytes: Vec<u8>,
-}
+use strata_plan::{Plan, Rule, verify};
 
 fn sections(plan: &Plan) -> Vec<Section> {
-    let file = encode(plan);
-    let number = |at: usize| u64::from_le_bytes(file[at..at + 8].try_into().unwrap()) as usize;
-    let body = Section { kind: 1, flags: 1, bytes: file[number(40)..][..number(48)].to_vec() };
-    let cubins = plan.kernels.iter().map(|kernel| Section { kind: 2, flags: 1, bytes: kernel.image.clone() });
-    [body].into_iter().chain(cubins).collect()
+    unseal(&encode(plan))
 }
 
 fn seal(sections: &[Section]) -> Vec<u8> {
-    let mut file =
-        [b"STRATAP\x1a".as_slice(), &FORMAT_VERSION.to_le_bytes(), &(sections.len() as u32).to_le_bytes()].concat();
-    file.extend(format!("{:\0<16}", env!("CARGO_PKG_VERSION")).bytes());
-    let mut offset = 64 + 56 * sections.len() as u64;
-    for Section { kind, flags, bytes } in sections {
-        file.extend([kind.to_le_bytes(), flags.to_le_bytes()].concat());
-        file.extend([offset.to_le_bytes(), (bytes.len() as u64).to_le_bytes()].concat());
-        file.extend(blake3::hash(bytes).as_bytes());
-        offset += bytes.len() as u64;
-    }
-    file.extend(*blake3::hash(&file).as_bytes());
-    sections.iter().for_each(|section| file.extend(&section.bytes));
-    file
+    crate::support::seal(FORMAT_VERSION, sections)
 }
 
 #[test]
@@ -45,11 +22,11 @@ fn plans_come_back_as_they_were() {
 
 #[test]
 fn any_flipped_bit_cut_or_extra_byte_is_refused() {
-    let (file, mut random) = (encode(&gpu_plan(90)), Random(1));
+    let (file, mut random) = (encode(&gpu_plan(90)), Rng::with_seed(1));
     for round in 0..400 {
-        let at = if round < 200 { round } else { random.below(file.len()) };
+        let at = if round < 200 { round } else { random.usize(..file.len()) };
         let mut damaged = file.clone();
-        damaged[at] ^= 1 << random.below(8);
+        damaged[at] ^= 1 << random.usize(..8);
         assert!(decode(&damaged).is_err(), "byte {at}");
         assert!(matches!(decode(&file[..at.max(1)]), Err(FileError::Truncated { .. })), "{at} bytes");
     }
@@ -78,20 +55,35 @@ fn only_optional_sections_may_be_unknown_and_none_may_be_missing() {
     changes.into_iter().for_each(|change| assert!(matches!(decoded(change), Err(FileError::Malformed(_)))));
 }
 
+#[test]
+fn an_unknown_feature_is_named_even_if_the_body_cannot_be_read() {
+    let mut sections = sections(&offloaded_plan(5));
+    assert_eq!(sections[1].bytes, b"cuda\nexpert-offload\ndraft-block");
+    sections[1].bytes.extend(b"\nimage-encoder");
+    sections[0].bytes.fill(0xff);
+    let refusal = decode(&seal(&sections)).unwrap_err().to_string();
+    assert!(refusal.contains("needs the feature `image-encoder`"), "{refusal}");
+}
+
+#[test]
+fn another_abi_is_refused() {
+    crate::support::assert_refused(&gpu_plan(90), Rule::Structure, "rollback: 16", |plan| plan.abi.rollback = 16);
+}
+
 fn originals() -> [Vec<Section>; 4] {
     [cpu_plan(), gpu_plan(90), offloaded_plan(5), paged_plan(1024)].each_ref().map(sections)
 }
 
 /// Replaces numbers in the body with extreme ones and mends the hashes, so that they reach the verifier.
 fn mutant(originals: &[Vec<Section>], seed: u64) -> Vec<u8> {
-    let mut random = Random(seed);
-    let mut sections = originals[random.below(originals.len())].clone();
-    for _ in 0..=random.below(3) {
+    let mut random = Rng::with_seed(seed);
+    let mut sections = originals[random.usize(..originals.len())].clone();
+    for _ in 0..=random.usize(..3) {
         let body = &mut sections[0].bytes;
-        let start = random.below(body.len());
+        let start = random.usize(..body.len());
         let length = body[start..].iter().take_while(|&&byte| byte >= 0x80).count() + 1;
-        let bit = 1u64 << random.below(33);
-        let mut value = random.pick([0, 1, 2, bit, bit - 1, u32::MAX.into(), u64::MAX]).unwrap();
+        let bit = 1u64 << random.usize(..33);
+        let mut value = random.choice([0, 1, 2, bit, bit - 1, u32::MAX.into(), u64::MAX]).unwrap();
         let mut varint = Vec::new();
         while value >= 0x80 {
             varint.push(value as u8 | 0x80);

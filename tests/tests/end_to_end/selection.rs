@@ -18,12 +18,12 @@ fn build(compiler: Command, gpu: &str) -> Built {
 /// Each query is 8 in two components that rope leaves alone, and each key is 1 and `level / 2^22` there. So scores
 /// are exact in any order of summation, neighbouring levels are two f32 apart, and about 32 blocks share each.
 fn check(session: Session) {
-    let (mut executor, mut random) = (session.executor, Random(7));
+    let (mut executor, mut random) = (session.executor, Rng::with_seed(7));
     let plan = executor.plan.clone();
-    for (kind, tokens) in [(ProgramKind::Window, 1), (ProgramKind::Window, 8), (ProgramKind::Chunk, 19)] {
+    for (kind, tokens) in [(ProgramKind::Decode, 1), (ProgramKind::Decode, 8), (ProgramKind::Prefill, 19)] {
         let position = CONTEXT - tokens;
         let run = executor.set_tokens(kind, position, &vec![0; tokens as usize]).unwrap();
-        let program = &plan.programs[run.program];
+        let program = &plan.programs[run.program()];
         let attention = |step: &strata_plan::Step| match &program.operations[step.operation? as usize].op {
             Op::Attention(attention) => Some(attention),
             _ => None,
@@ -32,10 +32,10 @@ fn check(session: Session) {
             program.steps.iter().enumerate().find_map(|(index, step)| Some((index, attention(step)?))).unwrap();
         let (indexer, selection) =
             (op.indexer.as_ref().unwrap(), op.queries.as_ref().unwrap().selection.as_ref().unwrap());
-        (0..first).for_each(|step| executor.run_step(run, step).unwrap());
+        (0..first).for_each(|step| executor.run_step(&run, step).unwrap());
 
         let (width, kept) = (indexer.width as usize, selection.kept as usize);
-        let levels: Vec<_> = (0..position / indexer.block).map(|_| random.below(2048)).collect();
+        let levels: Vec<_> = (0..position / indexer.block).map(|_| random.usize(..2048)).collect();
         let mut keys = vec![f16::ZERO; levels.len() * width];
         for (key, &level) in keys.chunks_mut(width).zip(&levels) {
             key[width - 2..].copy_from_slice(&[f16::ONE, f16::from_f32(level as f32 / (1 << 22) as f32)]);
@@ -46,14 +46,14 @@ fn check(session: Session) {
             |buffer: BufferId, bytes: &[u8]| executor.memory.write(executor.memory.buffer(buffer), 0, bytes).unwrap();
         write(indexer.block_keys, bytemuck::cast_slice(&keys));
         write(selection.queries, bytemuck::cast_slice(&queries));
-        write(selection.gain, bytemuck::cast_slice(&vec![1f32; width]));
+        write(selection.norm_weight, bytemuck::cast_slice(&vec![1f32; width]));
         // The blocks that this run completes get keys of zero, and lose.
         write(indexer.raw_keys, &vec![0; 4 * tokens as usize * width]);
-        write(indexer.recent, &vec![0; 4 * indexer.recent_length() as usize * width]);
+        write(indexer.ring, &vec![0; 4 * indexer.ring_length() as usize * width]);
 
         let last =
             program.steps.iter().rposition(|step| step.accesses.iter().any(|access| access.buffer == selection.blocks));
-        (first..=last.unwrap()).for_each(|step| executor.run_step(run, step).unwrap());
+        (first..=last.unwrap()).for_each(|step| executor.run_step(&run, step).unwrap());
         let mut found = vec![0u32; tokens as usize * kept];
         executor.memory.read(executor.memory.buffer(selection.blocks), &mut found).unwrap();
 

@@ -29,7 +29,7 @@ fn every_cut_verifies_and_only_the_embeddings_are_stored_twice() {
             Placement { offloading: (0..archs.len() as u32).collect(), kv_resident: Some(1024), ..cut(cuts) },
         );
         let mut plan = placed_plan(archs, cut(cuts));
-        assert_eq!(program(&mut plan, ProgramKind::Chunk).stages.len(), archs.len());
+        assert_eq!(program(&mut plan, ProgramKind::Prefill).stages.len(), archs.len());
         let twins =
             plan.buffers.iter().filter(|each| matches!(each.role, Role::Weight(_)) && each.name.contains("GPU"));
         assert_eq!(twins.map(|twin| twin.name.as_str()).collect::<Vec<_>>(), ["token_embd.weight on GPU 0"]);
@@ -40,16 +40,18 @@ fn every_cut_verifies_and_only_the_embeddings_are_stored_twice() {
 fn the_verifier_refuses_what_would_race_between_gpus() {
     let split = placed_plan(&[86, 89], cut(&[2]));
     assert_refused(&split, Rule::Order, "nothing makes it wait", |plan| {
-        program(plan, ProgramKind::Window).steps.retain(|step| !matches!(step.action, Action::Wait { .. }));
+        program(plan, ProgramKind::Decode).steps.retain(|step| !matches!(step.action, Action::Wait { .. }));
     });
-    assert_refused(&split, Rule::Order, "a later chunk", |plan| program(plan, ProgramKind::Chunk).stages[1].start -= 1);
+    assert_refused(&split, Rule::Order, "a later chunk", |plan| {
+        program(plan, ProgramKind::Prefill).stages[1].start -= 1
+    });
     assert_refused(&split, Rule::Owner, "belongs to stage 0", |plan| {
-        program(plan, ProgramKind::Chunk).stages[0].end += 1
+        program(plan, ProgramKind::Prefill).stages[0].end += 1
     });
-    assert_refused(&split, Rule::Structure, "must lead", |plan| program(plan, ProgramKind::Chunk).stages[1].end += 1);
+    assert_refused(&split, Rule::Structure, "must lead", |plan| program(plan, ProgramKind::Prefill).stages[1].end += 1);
     // The second GPU takes the residual within its stage, while the first may already send the next.
     assert_refused(&split, Rule::Order, "may run at once", |plan| {
-        let chunk = program(plan, ProgramKind::Chunk);
+        let chunk = program(plan, ProgramKind::Prefill);
         let start = chunk.stages[1].start as usize;
         chunk.steps.swap(start - 2, start - 1);
         chunk.stages[1].start -= 1;
@@ -135,7 +137,7 @@ fn speculation_and_snapshots_across_a_layer_split_on_the_emulator() {
 fn a_snapshot_taken_inside_the_pipeline_is_the_one_taken_at_rest_on_the_emulator() {
     let mut session = fixture_with_draft(LAYERS).session();
     let mut resumed = |settles: bool| {
-        session.reset().unwrap();
+        session.reset(0).unwrap();
         for (index, tokens) in TOKENS[..30].chunks(10).enumerate() {
             session.chunk(tokens).unwrap();
             if settles {
@@ -143,11 +145,11 @@ fn a_snapshot_taken_inside_the_pipeline_is_the_one_taken_at_rest_on_the_emulator
             }
             // The second snapshot takes the place of the first.
             if index < 2 {
-                session.save_state(256 * index as u64).unwrap();
+                session.save_state(0, 256 * index as u64).unwrap();
             }
         }
-        session.resume(&TOKENS[..20], 256).unwrap();
-        session.window(&TOKENS[20..22]).unwrap();
+        session.resume(0, &TOKENS[..20], 256).unwrap();
+        session.decode_one(0, &TOKENS[20..22]).unwrap();
         Table(vec![row(&mut session, 0), row(&mut session, 1)])
     };
     let (in_flight, at_rest) = (resumed(false), resumed(true));

@@ -1,5 +1,6 @@
 use super::*;
-use crate::model::{RECORD_BYTES, mix};
+use crate::model::ENTRY_BYTES;
+use crate::sequence::mix;
 
 fn read(outcome: &Outcome) -> u32 {
     outcome.prompt_tokens - outcome.cached_tokens
@@ -13,7 +14,7 @@ fn a_short_request_moves_only_what_it_overwrites() {
     let (answer, _) = say(&mut engine, &[&long]);
     say(&mut engine, &["A title, please."]);
     assert!(read(&say(&mut engine, &[&long, &answer, "More."]).1) < 40);
-    assert!(model.counts.moved_records <= 3 * 512, "{}", model.counts.moved_records);
+    assert!(model.counts.moved_entries <= 3 * 512, "{}", model.counts.moved_entries);
 }
 
 #[test]
@@ -33,7 +34,7 @@ fn many_short_requests_do_not_evict_a_long_conversation() {
 
 #[test]
 fn two_conversations_alternate_in_room_for_little_more_than_one() {
-    let mut model = Scripted::new(Shape { conversation_bytes: 13_000 * RECORD_BYTES, ..SHAPE });
+    let mut model = Scripted::new(Shape { conversation_bytes: 13_000 * ENTRY_BYTES, ..SHAPE });
     let mut engine = engine(&mut model, Speculation::Off);
     let mut conversations = ["a", "b"].map(|letter| vec![letter.repeat(10_000)]);
     for round in 0..4 {
@@ -54,7 +55,7 @@ fn a_model_without_state_resumes_anywhere_and_needs_no_room_for_it() {
     assert_eq!(outcome.cached_tokens as usize, 1 + "user\nThe same up to here, ".len());
 }
 
-/// Follow-ups, retries, edits and disconnects at random. The model itself faults on a wrong record or state.
+/// Follow-ups, retries, edits and disconnects at random. The model itself faults on a wrong KV entry or state.
 #[test]
 fn nothing_that_the_cache_holds_changes_an_answer() {
     let rooms = [0, 1024, 3000, 9000, 40_000, 1 << 20];
@@ -66,7 +67,7 @@ fn nothing_that_the_cache_holds_changes_an_answer() {
         let (mut model, mut fresh_model) =
             (Scripted::new(shape), Scripted::new(Shape { conversation_bytes: 0, ..shape }));
         let mut cached = engine(&mut model, Speculation::Auto);
-        let dialect = engine(&mut fresh_model, Speculation::Off).dialect().clone();
+        let chat_format = engine(&mut fresh_model, Speculation::Off).chat_format().clone();
         let mut state = case as u64;
         let mut below = |limit: usize| {
             state = mix(state, 1);
@@ -83,7 +84,7 @@ fn nothing_that_the_cache_holds_changes_an_answer() {
             let patience = if below(4) == 0 { below(12) as u32 } else { u32::MAX };
             let request = chat(&cached, &texts);
             let (answer, outcome) = run_for(&mut cached, request, patience);
-            let (expected, _) = say(&mut Engine::new(&mut fresh_model, dialect.clone()), &texts);
+            let (expected, _) = say(&mut Engine::new(&mut fresh_model, chat_format.clone()), &texts);
             assert!(answer == expected || (patience < 12 && expected.starts_with(&answer)), "case {case}, step {step}");
             hits += u32::from(outcome.cached_tokens > 0);
             turns.extend((!answer.is_empty()).then_some(answer));

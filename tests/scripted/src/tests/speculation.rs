@@ -11,9 +11,8 @@ fn generate(engine: &mut Engine, prompt: &str, temperature: f32, presence_penalt
     run_for(engine, request, u32::MAX)
 }
 
-/// Windows take a while, so that guessing is worth it. No assertion is about time.
 fn with_draft_block(accuracy: f64, temperature: f32, penalty: f32) -> (String, Outcome, Counts) {
-    let mut model = Scripted::new(Shape { draft_accuracy: Some(accuracy), window_micros: 2000, ..SHAPE });
+    let mut model = Scripted::new(Shape { draft_accuracy: Some(accuracy), ..SHAPE });
     let (text, outcome) = generate(&mut engine(&mut model, Speculation::Draft), "Go.", temperature, penalty);
     (text, outcome, model.counts)
 }
@@ -33,7 +32,7 @@ fn drafts_change_no_token() {
 }
 
 #[test]
-fn a_draft_that_is_never_right_never_widens_a_window() {
+fn a_draft_that_is_never_right_never_widens_a_step() {
     let (text, outcome, counts) = with_draft_block(0.0, 1.0, 0.0);
     assert_eq!((text, outcome.drafted_tokens), (plain("Go.", 1.0, 0.0), 0));
     assert!(counts.drafts > 0, "it must still be tried now and then");
@@ -43,7 +42,7 @@ fn a_draft_that_is_never_right_never_widens_a_window() {
 fn lookup_copies_from_the_conversation() {
     let script = format!("\n</think>\n\n{}", "Pack my box with five dozen liquor jugs. ".repeat(9));
     let prompt = format!("[[{}]]", script.bytes().map(|byte| format!("{byte:02x}")).collect::<String>());
-    let mut model = Scripted::new(Shape { window_micros: 2000, ..SHAPE });
+    let mut model = Scripted::new(SHAPE);
     let (text, outcome) = generate(&mut engine(&mut model, Speculation::Lookup), &prompt, 0.0, 0.0);
     assert!(script.ends_with(&text) && text.len() == 9 * 41);
     assert!(outcome.accepted_tokens > 100, "{outcome:?}");
@@ -63,6 +62,7 @@ impl Drafter for Oracle {
     fn next(
         &mut self,
         _: &mut dyn Model,
+        _: u32,
         _: &mut Sampler,
         history: &[u32],
         guesses: &[u32],
@@ -74,11 +74,12 @@ impl Drafter for Oracle {
 
 #[test]
 fn a_snapshot_after_rejected_guesses_holds_only_kept_tokens() {
-    let mut model = Scripted::new(Shape { window_micros: 2000, ..SHAPE });
+    let mut model = Scripted::new(SHAPE);
     let mut engine = engine(&mut model, Speculation::Off);
     let expected = plain("Go.", 1.0, 0.0);
     let prompt_tokens = chat(&engine, &["Go."]).prompt().len();
-    engine.add_drafter(Box::new(Oracle { prompt_tokens, answer: expected.clone() }));
+    let answer = expected.clone();
+    engine.add_drafter(move || Box::new(Oracle { prompt_tokens, answer: answer.clone() }));
     let (text, outcome) = generate(&mut engine, "Go.", 1.0, 0.0);
     assert_eq!(text, expected);
     assert!((1..outcome.drafted_tokens).contains(&outcome.accepted_tokens));

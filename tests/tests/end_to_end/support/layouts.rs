@@ -4,10 +4,15 @@ use super::{DRAFT, MODEL};
 use std::path::Path;
 use strata_plan::op::KvFormat;
 use strata_plan::{Cpu, Device, Host, Os, Plan, Precision, Rule, Target};
-use stratac::layout::{Options, Placement, layout, place_experts};
+use stratac::layout::{Options, Placement, layout};
 use stratac::model::Model;
 
 fn plan(devices: Vec<Device>, placement: Placement, slots: u32) -> Plan {
+    model_plan(&Model::open(Path::new(MODEL), Some(Path::new(DRAFT))).unwrap(), devices, placement, slots, |_| ())
+}
+
+/// A verified plan. `limit` sees a plan with memory to spare, and may lower the host's budgets for the real one.
+pub fn model_plan(model: &Model, devices: Vec<Device>, placement: Placement, slots: u32, limit: fn(&mut Plan)) -> Plan {
     let host = Host {
         os: Os::Linux,
         cpu: Cpu::X86_64,
@@ -15,15 +20,28 @@ fn plan(devices: Vec<Device>, placement: Placement, slots: u32) -> Plan {
         pinned_budget_bytes: 1 << 30,
         overhead_bytes: 1,
     };
-    let target =
+    let mut target =
         Target { devices, host, precision: Precision::Fast, checked: false, nvrtc: None, build_command: String::new() };
-    let model = Model::open(Path::new(MODEL), Some(Path::new(DRAFT))).unwrap();
-    let options =
-        Options { context: 4096, kv: KvFormat::F16, chunk: Some(100), conversation_bytes: 1 << 20, placement };
-    let mut plan = layout(&model, &target, &options).unwrap().plan;
-    place_experts(&mut plan, Some(slots));
+    let placement = Placement { slots: Some(slots), ..placement };
+    let options = Options {
+        context: 4096,
+        sequences: 1,
+        pool: 4096,
+        kv: KvFormat::F16,
+        chunk: Some(100),
+        conversation_bytes: 1 << 20,
+        tuning: Default::default(),
+        placement,
+    };
+    let mut plan = layout(model, &target, &options).unwrap().plan;
+    let roomy = plan.target.host.clone();
+    limit(&mut plan);
+    if plan.target.host != roomy {
+        target.host = Host { overhead_bytes: target.host.overhead_bytes, ..plan.target.host };
+        plan = layout(model, &target, &options).unwrap().plan;
+    }
     for (index, kernel) in plan.kernels.iter_mut().enumerate() {
-        kernel.image = [b"\x7fELF\x02\x01".as_slice(), &[0; 58], &index.to_le_bytes()].concat();
+        kernel.image = strata_tests::emulator::cubin(&kernel.name, kernel.arch, kernel.resources, &index.to_le_bytes());
     }
     strata_plan::verify(&plan).unwrap();
     plan
@@ -57,7 +75,7 @@ pub fn assert_refused(sound: &Plan, rule: Rule, words: &str, spoil: impl FnOnce(
     assert!(error.rule == rule && error.message.contains(words), "{words}: {error:?}");
 }
 
-fn gpu(arch: u32) -> Device {
+pub fn gpu(arch: u32) -> Device {
     Device {
         name: "a GPU".into(),
         arch,

@@ -1,16 +1,17 @@
 //! Paths are relative to `tests/`, where cargo runs this program, so that a copy of it works on another machine.
 
+mod container;
 mod layouts;
 mod models;
 mod programs;
-mod random;
 mod scenarios;
 mod table;
 
-pub use layouts::{assert_refused, cpu_plan, gpu_plan, offloaded_plan, paged_plan, placed_plan};
-pub use models::{hollow_standin, random_model, trained_model};
+pub use container::{Section, seal, unseal};
+pub use fastrand::Rng;
+pub use layouts::{assert_refused, cpu_plan, gpu, gpu_plan, model_plan, offloaded_plan, paged_plan, placed_plan};
+pub use models::{hollow_standin, random_encoder, random_model, trained_model};
 pub use programs::{Built, dry_run, product, run, stratac};
-pub use random::Random;
 pub use scenarios::{check_drafts, check_snapshots, check_taking_back, converse, row};
 pub use table::{Table, argmax, log_softmax};
 
@@ -43,7 +44,9 @@ pub fn expected(name: &str) -> Table {
 
 /// The mixed fixture. Its chunk is no multiple of a tile, and its context ends just past the last expected token.
 pub fn fixture(options: &str) -> Built {
-    Built::new(MODEL, &format!("--ctx 320 --chunk 300 --conversations 16MiB {options}"))
+    // The emulator runs every block, also those of sequences that are absent.
+    let sequences = if options.contains("--sequences") { "" } else { "--sequences 1" };
+    Built::new(MODEL, &format!("--ctx 320 --chunk 300 --conversations 16MiB {sequences} {options}"))
 }
 
 pub fn fixture_with_draft(options: &str) -> Built {

@@ -7,26 +7,35 @@ use std::sync::Mutex;
 use tempfile::TempDir;
 
 fn write_with(tool: &str, folder: &Path, arguments: &str) {
-    let tool = std::fs::canonicalize("../tools").unwrap().join(tool);
-    run(Command::new("python3").arg(tool).args(arguments.split_whitespace()).current_dir(folder)).succeeded();
+    let mut python = Command::new("python3");
+    python.env("PYTHONPATH", std::fs::canonicalize("..").unwrap()).args(["-m", &format!("tools.models.{tool}")]);
+    run(python.args(arguments.split_whitespace()).current_dir(folder)).succeeded();
 }
 
-/// A folder with the headers of the full-size model, whose weights are holes.
+/// A folder with the headers of the full-size model and its image encoder, whose weights are holes.
 pub fn hollow_standin(options: &str) -> TempDir {
     let folder = tempfile::tempdir().unwrap();
-    write_with("standin.py", folder.path(), &format!(". --hollow {options}"));
+    write_with("standin", folder.path(), &format!(". --hollow {options}"));
+    write_with("image_encoder", folder.path(), "mmproj-standin.gguf --hollow");
     folder
 }
 
-/// Written once a run, into a folder that outlives the plans that read from it.
 pub fn random_model(family: &str, options: &str) -> PathBuf {
+    written("random_model", &format!("{family} model.gguf {options}"))
+}
+
+pub fn random_encoder(options: &str) -> PathBuf {
+    written("image_encoder", &format!("model.gguf {options}"))
+}
+
+/// Written once a run, into a folder that outlives the plans that read from it.
+fn written(tool: &str, arguments: &str) -> PathBuf {
     static WRITTEN: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
-    let arguments = format!("{family} model.gguf {options}");
     let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join(&blake3::hash(arguments.as_bytes()).to_hex()[..16]);
     let mut written = WRITTEN.lock().unwrap_or_else(std::sync::PoisonError::into_inner);
     if !written.contains(&folder) {
         std::fs::create_dir_all(&folder).unwrap();
-        write_with("random_model.py", &folder, &arguments);
+        write_with(tool, &folder, arguments);
         written.push(folder.clone());
     }
     folder.join("model.gguf")

@@ -112,13 +112,21 @@ impl Built {
 
     /// Tests run side by side, so each keeps to one thread.
     pub fn runtime(&self) -> Command {
-        let mut command = product("strata-run-emulated");
+        self.runtime_of("strata-run-emulated")
+    }
+
+    pub fn runtime_of(&self, program: &str) -> Command {
+        let mut command = product(program);
         command.arg(self.path()).args(["--threads", "1"]);
         command
     }
 
     /// Leaves no logits behind unless it succeeds.
     pub fn try_score(&self, tokens: &[u32], options: &str) -> Outcome {
+        self.try_score_with("strata-run-emulated", tokens, options)
+    }
+
+    fn try_score_with(&self, program: &str, tokens: &[u32], options: &str) -> Outcome {
         let header = format!("{{'descr': '<i4', 'fortran_order': False, 'shape': ({},), }}", tokens.len());
         let header = format!("{header:<117}\n");
         let (input, output) = (self.folder.path().join("tokens.npy"), self.folder.path().join("logits.npy"));
@@ -128,14 +136,23 @@ impl Built {
         )
         .unwrap();
         _ = std::fs::remove_file(&output);
-        let outcome =
-            run(self.runtime().arg("--score").arg(input).arg("--logits").arg(&output).args(options.split_whitespace()));
+        let outcome = run(self
+            .runtime_of(program)
+            .arg("--score")
+            .arg(input)
+            .arg("--logits")
+            .arg(&output)
+            .args(options.split_whitespace()));
         assert_eq!(output.exists(), outcome.code == Some(0), "{}", outcome.stderr);
         outcome
     }
 
     pub fn score(&self, tokens: &[u32], options: &str) -> Table {
-        self.try_score(tokens, options).succeeded();
+        self.score_with("strata-run-emulated", tokens, options)
+    }
+
+    pub fn score_with(&self, program: &str, tokens: &[u32], options: &str) -> Table {
+        self.try_score_with(program, tokens, options).succeeded();
         Table::read(self.folder.path().join("logits.npy"))
     }
 

@@ -1,0 +1,131 @@
+//! The estimate beside every run that has been measured, and beside what is published for GeForce cards.
+
+use super::hardware::Host;
+use super::{CostModel, Estimate, Hardware};
+use crate::commands::tests::Subject;
+use crate::fit::Fitter;
+use crate::machine;
+use std::collections::BTreeMap;
+use strata_plan::{Cpu, Os};
+
+const RESIDENT: &str = "--gpu h100 --ram 128GB --ctx 256k --kv f16 --chunk 8192";
+const IN_11_GIB: &str = "--gpu h100:11GiB --ram 128GB --ctx 33280 --kv int8 --kv-resident 33280 --chunk 8192";
+const IN_6_GIB: &str = "--gpu h100:6.5GiB --ram 128GB --ctx 32k --kv int8 --kv-resident 32k --chunk 2048";
+const DESKTOP: &str = "--gpu rtx5070 --ram 64GB --ctx 128k --kv int8";
+
+/// The H100's multiprocessors and the Xeon's threads that a run had.
+type Share = (u32, u32, Cpu);
+const ALL: Share = (132, 16, Cpu::X86_64V4);
+const SIX_THREADS: Share = (132, 6, Cpu::X86_64V3);
+const AS_A_DESKTOP: Share = (48, 6, Cpu::X86_64V3);
+
+/// The file, the plan, the machine, and the speeds of decode and prefill.
+#[rustfmt::skip]
+const RUNS: [(&str, [&str; 2], Share, f64, f64); 20] = [
+    ("q2_0", [RESIDENT, ""], ALL, 374.0, 18_250.0),
+    ("q2_0", [RESIDENT, ""], (48, 16, Cpu::X86_64V4), 226.0, 7777.0),
+    ("q2_0", [RESIDENT, ""], (28, 16, Cpu::X86_64V4), 152.0, 4656.0),
+    ("iq3_xxs", [RESIDENT, ""], ALL, 313.0, 16_725.0),
+    ("iq3_s", [RESIDENT, ""], ALL, 301.0, 16_458.0),
+    ("q2_0", [IN_11_GIB, ""], ALL, 162.0, 14_058.0),
+    ("q2_0", [IN_11_GIB, ""], ALL, 168.0, 14_550.0),
+    ("q2_0", [IN_11_GIB, ""], SIX_THREADS, 154.0, 13_970.0),
+    ("iq3_xxs", [IN_11_GIB, ""], ALL, 106.0, 8647.0),
+    ("iq3_xxs", [IN_11_GIB, ""], ALL, 111.0, 10_730.0),
+    ("iq3_xxs", [IN_11_GIB, ""], SIX_THREADS, 99.0, 10_170.0),
+    ("iq3_s", [IN_11_GIB, ""], ALL, 88.0, 7427.0),
+    ("iq3_s", [IN_11_GIB, ""], ALL, 82.1, 7347.0),
+    ("iq3_s", [IN_6_GIB, ""], ALL, 61.4, 1909.0),
+    ("q2_0", [DESKTOP, "--kv-resident 128k --chunk 8192"], AS_A_DESKTOP, 105.0, 7364.0),
+    ("iq3_s", [DESKTOP, "--kv-resident 128k --chunk 4096"], AS_A_DESKTOP, 59.0, 3781.0),
+    ("iq3_s", [DESKTOP, "--kv-resident 16k --chunk 8192"], AS_A_DESKTOP, 64.0, 5774.0),
+    ("iq3_s", [DESKTOP, "--kv-resident 32k --chunk 8192"], AS_A_DESKTOP, 60.5, 5708.0),
+    ("granite", ["--gpu none --ram 128GB", "--ctx 512"], ALL, 130.0, 2100.0),
+    ("granite", ["--gpu none --ram 128GB", "--ctx 4096"], ALL, 94.0, 1360.0),
+];
+
+/// The file, the card, another engine's published speeds with speculation, and the card's ceiling for prefill in f16.
+const PUBLISHED: [(&str, &str, f64, f64, f64); 4] = [
+    ("iq3_xxs", "rtx3060", 42.0, 1050.0, 2000.0),
+    ("iq3_xxs", "rtx4070tisuper", 76.0, 2500.0, 6600.0),
+    ("q2_0", "rtx5070", 94.0, 2650.0, 4900.0),
+    ("iq3_s", "rtx5090", 178.0, 5400.0, 16_500.0),
+];
+
+/// The default's request may take this much longer than that of the best flags.
+const SLACK: f64 = 1.05;
+
+fn subject(file: &str) -> Subject {
+    match file {
+        "granite" => Subject::new("../models/granite-3.1-1b-a400m-instruct-Q8_0.gguf".into(), None, None),
+        tier => Subject::standin(&format!("--tier {tier} --mtp"), Some("mtp-standin.gguf")),
+    }
+}
+
+fn model_on_the_h100(subject: &Subject, [plan, more]: [&str; 2], (multiprocessors, cores, cpu): Share) -> CostModel {
+    let draft = if plan == DESKTOP { "" } else { "--draft none" };
+    let request = subject.request(&format!("{plan} {more} {draft} --os linux"));
+    let model = request.open_model().unwrap();
+    let fit = Fitter::new(&model, &request).unwrap().fit().unwrap();
+    assert!(fit.fits, "{plan} {more}");
+    let plan = &fit.trial.layout.plan;
+
+    let h100 = machine::target(&subject.request("--gpu h100 --ram 128GB").settings, 0, "").unwrap();
+    let Hardware { mut gpus, host } = Hardware::of(&h100, Some(cores));
+    gpus[0].multiprocessors = multiprocessors.into();
+    gpus.truncate(plan.target.devices.len());
+    let shares = crate::layout::Placement::default().shares(model.layers());
+    CostModel::new(plan, shares, Hardware { gpus, host: Host { cpu, os: Os::Linux, ..host } })
+}
+
+fn estimate(report: &serde_json::Value) -> Estimate {
+    let speed = |key| report["estimate"][key].as_f64().unwrap();
+    Estimate { decode: speed("decode"), prefill: speed("prefill") }
+}
+
+#[test]
+#[ignore = "slow, and needs numpy and the model"]
+fn every_measured_run_is_within_15_percent() {
+    let mut subjects = BTreeMap::new();
+    for (file, plan, share, decode, prefill) in RUNS {
+        let subject = subjects.entry(file).or_insert_with(|| subject(file));
+        let found = model_on_the_h100(subject, plan, share).estimate();
+        let errors = [found.decode / decode - 1.0, found.prefill / prefill - 1.0].map(|error| 100.0 * error);
+        println!("{file} {plan:?} {share:?}: {:?}, off by {errors:+.0?}%", found.rounded());
+        assert!(errors.iter().all(|error| error.abs() <= 15.0));
+    }
+}
+
+/// Another engine's figures can show only that the estimate is of the right order.
+#[test]
+#[ignore = "slow, and needs numpy"]
+fn geforce_cards_are_within_a_factor_of_2_of_what_is_published_and_below_their_ceilings() {
+    for (file, card, decode, prefill, ceiling) in PUBLISHED {
+        let flags = format!("--gpu {card} --os linux --cpu x86-64-v3 --ram 64GB");
+        let found = estimate(&Subject::standin(&format!("--tier {file}"), None).assert_fits(&flags));
+        println!("{file} on {card}: {found:?}");
+        assert!([found.decode / decode, found.prefill / prefill].iter().all(|ratio| (0.5..2.0).contains(ratio)));
+        assert!(found.prefill < ceiling);
+    }
+}
+
+#[test]
+#[ignore = "slow, and needs numpy"]
+fn no_flag_beats_the_default_by_more_than_a_step() {
+    let subject = Subject::standin("--tier iq3_s --layers 12", None);
+    // The experts are offloaded; the chunk must shrink too; and they only just fit in VRAM.
+    for gpu in ["rtx5070:6GiB", "rtx4070:3.5GiB", "rtx5090:14.5GiB"] {
+        let machine = format!("--gpu {gpu} --os linux --cpu x86-64-v3 --ram 64GB --ctx 128k");
+        let default = subject.assert_fits(&machine);
+        let chunk = default["chunk"].as_u64().unwrap();
+        println!("{gpu}: chunks of {chunk}, {} on the GPU, {}", default["kv_resident"], default["expert_tiers"]);
+        let chunks = [chunk / 2, chunk + 100, 2 * chunk].map(|chunk| format!("--chunk {chunk}"));
+        let others = ["--kv-resident 8k", "--kv-resident 128k", "--kv int8", "--expert-slots 64", "--expert-slots all"];
+        for flag in chunks.iter().map(String::as_str).chain(others) {
+            let (request, model) = (subject.request(&format!("{machine} {flag}")), &subject.model);
+            let Some(other) = Fitter::new(model, &request).unwrap().fit().ok().filter(|fit| fit.fits) else { continue };
+            let ratio = estimate(&default).request_seconds() / other.estimate.request_seconds();
+            assert!(ratio <= SLACK, "{flag} is {ratio} times as fast on {gpu}");
+        }
+    }
+}

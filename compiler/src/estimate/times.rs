@@ -1,0 +1,114 @@
+//! How long work takes on a GPU or a CPU. The constants are fitted to the runs in `measured.rs`, unless they say otherwise.
+
+use super::hardware::{Gpu, Host};
+use super::work::{Experts, Kernel, Run};
+use strata_plan::{Cpu, Os, Place};
+
+/// For a launch to start and end. What one adds without programmatic dependent launch was measured on its own.
+const LAUNCH_SECONDS: f64 = 2.3e-6;
+const PLAIN_LAUNCH_SECONDS: f64 = 1.5e-6;
+/// Measured, on a kernel that does nothing but read.
+const BANDWIDTH_SHARE: f64 = 0.9;
+/// Assumed, since no run has been bound by its tensor cores.
+const TENSOR_SHARE: f64 = 0.75;
+
+/// What one multiprocessor does in a second, if neither the memory nor the tensor cores hold it up.
+const MULTIPROCESSOR_BYTES: f64 = 1.2e11;
+const GEMV_FLOPS: f64 = 1.17e11;
+const GEMM_FLOPS: f64 = 2.7e12;
+const ATTENTION_FLOPS: f64 = 5.5e11;
+
+/// What one core with AVX-512 does in a second: bytes of weights for one token, and operations for a chunk.
+const CORE_BYTES: f64 = 8.4e9;
+const CORE_CODEBOOK_BYTES: f64 = 3.4e9;
+const CORE_GEMM_FLOPS: f64 = 1.06e11;
+const CORE_ATTENTION_FLOPS: f64 = 4.4e10;
+/// A CPU plan's threads meet after every operation, which leaves this share of their speed.
+const CPU_PLAN_SHARE: f64 = 0.7;
+
+/// For a layer to ask the host about its experts.
+const SERVING_SECONDS: f64 = 3e-6;
+/// The CPU and the link take whole experts, so a layer with misses takes as long as this many more.
+const UNEVEN_EXPERTS: f64 = 1.7;
+/// Assumed: a common NVMe drive, read in pieces the size of an expert.
+pub const DISK_BYTES_PER_SECOND: f64 = 2e9;
+
+impl Gpu {
+    pub(super) fn decode_seconds(&self, run: &Run) -> f64 {
+        let kernel = |kernel: &Kernel| self.kernel_seconds(kernel, GEMV_FLOPS);
+        run.kernels.iter().map(kernel).sum::<f64>() + self.attention_seconds(run)
+    }
+
+    pub(super) fn prefill_seconds(&self, run: &Run) -> f64 {
+        let rate = (TENSOR_SHARE * self.tensor_rate).min(GEMM_FLOPS);
+        let kernel = |kernel: &Kernel| self.kernel_seconds(kernel, rate);
+        run.kernels.iter().map(kernel).sum::<f64>() + self.attention_seconds(run)
+    }
+
+    fn kernel_seconds(&self, kernel: &Kernel, flops_per_second: f64) -> f64 {
+        let on_one = kernel.bytes / MULTIPROCESSOR_BYTES + kernel.flops / flops_per_second;
+        let start = LAUNCH_SECONDS + if kernel.dependent { 0.0 } else { PLAIN_LAUNCH_SECONDS };
+        start + self.reading_seconds(kernel.bytes).max(on_one / self.multiprocessors)
+    }
+
+    pub(super) fn reading_seconds(&self, bytes: f64) -> f64 {
+        bytes / (BANDWIDTH_SHARE * self.bandwidth)
+    }
+
+    fn attention_seconds(&self, run: &Run) -> f64 {
+        let rate = (TENSOR_SHARE * self.tensor_rate).min(ATTENTION_FLOPS);
+        run.attention_flops / (rate * self.multiprocessors) + run.link_bytes / self.link
+    }
+}
+
+/// For a chunk whose GPU computes while its experts arrive. Neither side always keeps the other busy.
+pub(super) fn overlapped(computing: f64, streaming: f64) -> f64 {
+    (computing.powi(4) + streaming.powi(4)).powf(0.25)
+}
+
+impl Host {
+    pub(super) fn decode_seconds(&self, run: &Run) -> f64 {
+        run.on_cpu.iter().map(|kernel| kernel.bytes / (CPU_PLAN_SHARE * self.weight_rate(kernel.codebook_share))).sum()
+    }
+
+    pub(super) fn prefill_seconds(&self, run: &Run) -> f64 {
+        let kernel =
+            |kernel: &Kernel| (kernel.flops / (CORE_GEMM_FLOPS * self.power())).max(kernel.bytes / self.bandwidth);
+        run.on_cpu.iter().map(kernel).sum::<f64>() + run.cpu_attention_flops / (CORE_ATTENTION_FLOPS * self.power())
+    }
+
+    /// For one token's experts in one layer, of which the share `missing` is on no GPU.
+    pub(super) fn miss_seconds(&self, experts: &Experts, missing: f64, gpu: &Gpu) -> f64 {
+        let pulling = if matches!(experts.home, Place::Host | Place::Mapped { .. }) { 0.0 } else { gpu.link };
+        let rate = (self.weight_rate(experts.codebook_share) + pulling).min(self.bandwidth);
+        let uneven = UNEVEN_EXPERTS * (1.0 - (1.0 - missing).powf(experts.used));
+        SERVING_SECONDS + (missing * experts.used + uneven) * experts.bytes_each / rate
+    }
+
+    /// For bytes that a chunk brings to a GPU. Those that are not pinned cross the RAM three times.
+    pub(super) fn streaming_seconds(&self, bytes: f64, home: Place, gpu: &Gpu) -> f64 {
+        let passes = if matches!(home, Place::Host | Place::Mapped { .. }) { 3.0 } else { 1.0 };
+        bytes / gpu.link.min(self.bandwidth / passes)
+    }
+
+    /// Assumed: for the host to start work on another GPU and learn that it has ended.
+    pub(super) fn crossing_seconds(&self) -> f64 {
+        if self.os == Os::Windows { 120e-6 } else { 50e-6 }
+    }
+
+    /// The bytes of weights that one token is multiplied by in a second.
+    fn weight_rate(&self, codebook_share: f64) -> f64 {
+        (self.power() / (codebook_share / CORE_CODEBOOK_BYTES + (1.0 - codebook_share) / CORE_BYTES))
+            .min(self.bandwidth)
+    }
+
+    /// In cores with AVX-512. Of the others, only AVX2 has been measured.
+    fn power(&self) -> f64 {
+        f64::from(self.cores)
+            * match self.cpu {
+                Cpu::X86_64V4 => 1.0,
+                Cpu::X86_64V3 | Cpu::Aarch64 => 0.85,
+                Cpu::X86_64 => 0.2,
+            }
+    }
+}

@@ -1,0 +1,40 @@
+// SwiGLU for a prefill chunk: silu(gate input) * (up input), of a dense network, or with BATCHES of the routed experts.
+//
+// Arguments  INPUT       f16 [T][columns]
+//   dense    WEIGHTS     a matrix of type Gate
+//            UP_WEIGHTS  one of type Up
+//            OUTPUT      f16 [T][rows], written
+//   experts  WEIGHTS     u8 [expert][EXPERT_BYTES]: a matrix of type Gate, and at byte UP_AT one of type Up
+//            OUTPUT      f16 [place in ORDER][rows], written
+//            BATCHES, FIRST_BATCHES, ORDER, scalars 0 and 1: see batch.cuh
+// Constants  UP_AT, and those of batch.cuh and gemm.cuh
+// Grid       x: WARPS tiles of 16 rows, y: batch. 4 to 8 warps, each with one tile of both matrices.
+// Shared     STAGES      see gemm.cuh
+#include "prefill/batch.cuh"
+#include "prefill/gemm.cuh"
+
+ENTRY {
+    Memory memory(parameters);
+    memory.wait();
+    const Batch batch = Batch::of_block(memory);
+    if (batch.count == 0) return;
+    start_codebooks<Gate, Up>();
+    const u32 tile = block_x() * WARPS + warp();
+    const Place gate{WEIGHTS, batch.blob}, up{present(BATCHES) ? WEIGHTS : UP_WEIGHTS, batch.blob + UP_AT};
+    const float gate_factor = factor_of<Gate>(memory, gate), up_factor = factor_of<Up>(memory, up);
+    const auto token_of = [&](u32 token) { return batch.assignment(memory, token) / USED; };
+    auto activations = [&] {
+        if constexpr (present(BATCHES)) {
+            return start_activations<Gate::COLUMNS>(memory, INPUT, batch.count, token_of);
+        } else {
+            return start_activations<Gate::COLUMNS>(memory, INPUT, batch.count, InOrder{batch.first});
+        }
+    }();
+    Sums sums;
+    gemm<Gate, Up>(sums, activations, {memory, gate, tile}, {memory, up, tile}, tile >= TILES_OF<Gate>);
+    if (tile >= TILES_OF<Gate>) return;
+    each_token(sums, batch.count, [&](u32 token, auto gates, auto ups) {
+        const auto hidden = [&](u32 i) { return silu(gates[i] * gate_factor) * ups[i] * up_factor; };
+        memory.store<u16>(OUTPUT, (batch.first + token) * Gate::ROWS + row_in(tile), pack_half2(hidden(0), hidden(1)));
+    });
+}

@@ -1,0 +1,197 @@
+//! Matmuls with dense matrices, and what every matmul kernel has in common.
+
+use super::kernel::Kernel;
+use super::lowering::Lowering;
+use super::tuning::{GemmConfig, GemvConfig};
+use super::{Call, Calls, Lower, Unsupported, require_multiple};
+use strata_plan::op::{Linear, LinearAdd, Matrix, Projection, Update};
+use strata_plan::{BufferId, Extent};
+use strata_quant::layout::{Layout, tiles};
+
+/// `silu(gate input) * (up input)`, as f16.
+#[derive(Clone, Copy)]
+pub struct SwiGlu {
+    pub gate: Matrix,
+    pub up: Matrix,
+    pub output: BufferId,
+}
+
+/// With `copies` above 1, each token has that many rows of input and of output.
+pub fn linear(lowering: &Lowering, input: BufferId, projections: &[Projection], scale: f32, copies: u32) -> Calls {
+    if lowering.pass.prefill {
+        projections.iter().map(|product| gemm(lowering, input, *product, scale, copies)).collect()
+    } else {
+        Ok(vec![gemv(lowering, input, projections, None, scale, copies)?])
+    }
+}
+
+pub fn linear_add(lowering: &mut Lowering, input: BufferId, matrix: Matrix, update: Update) -> Calls {
+    require_multiple("the residual's width", update.residual.width, 32)?;
+    if lowering.pass.prefill {
+        let output = lowering.scratch("result", Extent::per_token(4 * matrix.shape.rows));
+        let product = gemm(lowering, input, Projection { matrix, output }, 1.0, 1)?;
+        return Ok(vec![product, combine(lowering, update, Some(output), None, None)?]);
+    }
+    let config = lowering.tuning.gemv(&[matrix.shape], 1, tiles(matrix.shape), 1);
+    let staged_bytes = lowering.tuning.staged_bytes(&[matrix.shape]);
+    let call = gemv_kernel(lowering, "project_add", "decode/project_add", config)
+        .matrix("Weights", "WEIGHTS", matrix)
+        .read("INPUT", input)
+        .updates(update)
+        .constant("STAGED", staged_bytes > 0)
+        .shared("STAGED", staged_bytes)
+        .shared("SUMS", 64 * config.warps * lowering.decode_tokens())
+        .call([tiles(matrix.shape), 1, 1])?;
+    Ok(vec![call])
+}
+
+pub fn gemv_kernel<'a>(
+    lowering: &'a Lowering,
+    name: &'static str,
+    file: &'static str,
+    config: GemvConfig,
+) -> Kernel<'a> {
+    lowering
+        .kernel(name, file, 32 * config.warps)
+        .registers(config.registers)
+        .constant("WEIGHT_REGISTERS", config.weight_registers)
+        .constant("TOKENS", lowering.decode_tokens())
+        .note(format_args!("window {}", lowering.decode_tokens()))
+}
+
+pub fn gemv(
+    lowering: &Lowering,
+    input: BufferId,
+    projections: &[Projection],
+    swiglu: Option<SwiGlu>,
+    scale: f32,
+    copies: u32,
+) -> Result<Call, Unsupported> {
+    // Blocks start in order, so those that run longest go first.
+    let mut projections = projections.to_vec();
+    projections.sort_by_key(|product| std::cmp::Reverse(Layout::of(product.matrix.shape.format).code_lines));
+    let linear_shapes = projections.iter().map(|product| product.matrix.shape);
+    let shapes: Vec<_> =
+        linear_shapes.clone().chain(swiglu.iter().flat_map(|swiglu| [swiglu.gate.shape, swiglu.up.shape])).collect();
+    let all_tiles: u32 = linear_shapes.chain(swiglu.map(|swiglu| swiglu.gate.shape)).map(tiles).sum();
+    let mut config = lowering.tuning.gemv(&shapes, 1, all_tiles * copies, lowering.decode_tokens());
+    if swiglu.is_some() {
+        config.weight_registers /= 2;
+    }
+    let name = if swiglu.is_some() {
+        "route_and_gate_up"
+    } else if all_tiles > 4096 {
+        "project_head"
+    } else {
+        "project"
+    };
+    let mut kernel = gemv_kernel(lowering, name, "decode/project", config)
+        .constant("COPIES", copies)
+        .float("SCALE", scale)
+        .read("INPUT", input)
+        .shared("SUMS", (1 + u32::from(swiglu.is_some())) * 64 * config.warps * lowering.decode_tokens());
+    let mut parts = Vec::new();
+    for (i, product) in projections.iter().enumerate() {
+        kernel = kernel
+            .matrix(&format!("Matrix{i}"), &format!("MATRIX_{i}"), product.matrix)
+            .write(&format!("OUTPUT_{i}"), product.output);
+        parts.push(format!("linear<Matrix{i}>(memory, block, MATRIX_{i}, OUTPUT_{i})"));
+    }
+    if let Some(SwiGlu { gate, up, output }) = swiglu {
+        kernel = kernel.matrix("Gate", "GATE", gate).matrix("Up", "UP", up).write("HIDDEN", output);
+        parts.push("swiglu<Gate, Up>(memory, block, GATE, UP, HIDDEN)".into());
+    }
+    kernel.line(format_args!("#define EACH_PART {}", parts.join(" || "))).call([all_tiles, copies, 1])
+}
+
+pub fn gemm_kernel<'a>(
+    lowering: &'a Lowering,
+    name: &'static str,
+    file: &'static str,
+    config: GemmConfig,
+    ragged: bool,
+) -> Kernel<'a> {
+    lowering
+        .kernel(name, file, 32 * config.warps)
+        .registers(config.registers)
+        .constant("TOKENS", config.tokens)
+        .constant("STAGES", config.stages)
+        .constant("RAGGED", ragged)
+}
+
+/// The arguments of `prefill/batch.cuh` where tokens come in order.
+pub fn in_order(kernel: Kernel, config: GemmConfig, copies: u32) -> Kernel {
+    kernel
+        .shared("STAGES", config.stage_bytes())
+        .constant("COPIES", copies)
+        .line("constexpr u32 BATCHES = ABSENT, FIRST_BATCHES = ABSENT, ORDER = ABSENT, EXPERT_WEIGHTS = ABSENT;")
+        .line("constexpr u32 EXPERTS = 0, USED = 1, EXPERT_BYTES = 0, MATRIX_AT = 0, UP_AT = 0;")
+        .line("constexpr u32 ASSIGNMENTS_AT = 0, ASSIGNMENTS_BYTES = 0;")
+}
+
+pub fn gemm(
+    lowering: &Lowering,
+    input: BufferId,
+    product: Projection,
+    scale: f32,
+    copies: u32,
+) -> Result<Call, Unsupported> {
+    let shape = product.matrix.shape;
+    let config = lowering.tuning.dense_gemm(&[shape], tiles(shape).div_ceil(2));
+    in_order(gemm_kernel(lowering, "chunk_project", "prefill/project", config, false), config, copies)
+        .matrix("Weights", "WEIGHTS", product.matrix)
+        .float("SCALE", scale)
+        .read("INPUT", input)
+        .write("OUTPUT", product.output)
+        .launch(tiles(shape).div_ceil(2 * config.warps), lowering.blocks(copies, config.tokens), 1)
+}
+
+pub fn gemm_swiglu(
+    lowering: &Lowering,
+    input: BufferId,
+    SwiGlu { gate, up, output }: SwiGlu,
+) -> Result<Call, Unsupported> {
+    let config = lowering.tuning.dense_gemm(&[gate.shape, up.shape], tiles(gate.shape));
+    in_order(gemm_kernel(lowering, "chunk_gate_up", "prefill/gate_up", config, false), config, 1)
+        .matrix("Gate", "WEIGHTS", gate)
+        .matrix("Up", "UP_WEIGHTS", up)
+        .read("INPUT", input)
+        .write("OUTPUT", output)
+        .launch(tiles(gate.shape).div_ceil(config.warps), lowering.blocks(1, config.tokens), 1)
+}
+
+/// The experts' results are stored as f16, divided by this so that a trained model's outliers stay in range.
+pub const ROUTED_SCALE: f32 = 16.0;
+
+/// `routed` is the experts' results and how many each token has.
+pub fn combine(
+    lowering: &Lowering,
+    update: Update,
+    dense: Option<BufferId>,
+    dense_gate: Option<BufferId>,
+    routed: Option<(BufferId, u32)>,
+) -> Result<Call, Unsupported> {
+    let threads = lowering.tuning.table.combine_threads;
+    lowering
+        .kernel("combine", "prefill/combine", threads)
+        .updates(update)
+        .read("DENSE", dense)
+        .read("DENSE_GATE", dense_gate)
+        .read("ROUTED", routed.map(|(buffer, _)| buffer))
+        .constant("USED", routed.map_or(0, |(_, used)| used))
+        .float("ROUTED_SCALE", ROUTED_SCALE)
+        .note(if routed.is_some() { "with experts" } else { "dense" })
+        .launch(lowering.blocks(update.residual.width / 4, threads), 1, 1)
+}
+
+impl Lower for Linear {
+    fn lower(&self, lowering: &mut Lowering) -> Calls {
+        linear(lowering, self.input, &self.projections, self.scale, 1)
+    }
+}
+
+impl Lower for LinearAdd {
+    fn lower(&self, lowering: &mut Lowering) -> Calls {
+        linear_add(lowering, self.input, self.matrix, self.update)
+    }
+}

@@ -1,0 +1,135 @@
+//! Feed-forward networks whose routed experts live on the host.
+
+use super::kernel::Kernel;
+use super::lowering::Lowering;
+use super::{Call, NewScratch, Pass, Unsupported, feed_forward};
+use std::ops::Range;
+use strata_plan::op::{FeedForward, Op, Routed};
+use strata_plan::{BufferId, Extent, Mailbox};
+use strata_quant::layout::expert_bytes;
+
+/// Where the GPU finds a layer's experts.
+#[derive(Clone, Copy, Debug)]
+pub enum ExpertSource<'a> {
+    /// In a prefill chunk: in groups, one after another.
+    Staged(&'a [StagedExperts]),
+    /// In a decode step: as the host directs.
+    Served { slots: BufferId, mailbox: BufferId },
+}
+
+/// Neighbouring experts of one layer, and the buffer in which a prefill chunk finds them.
+#[derive(Clone, Debug)]
+pub struct StagedExperts {
+    pub experts: Range<u32>,
+    pub buffer: BufferId,
+}
+
+/// Runs of launches. One step of the host's goes between each two: it serves a decode step, or stages the next group.
+pub fn lower_offloaded(
+    op: &FeedForward,
+    routed: &Routed,
+    source: ExpertSource,
+    pass: &Pass,
+    scratch: NewScratch,
+) -> Result<Vec<Vec<Call>>, Unsupported> {
+    match source {
+        ExpertSource::Staged(groups) => {
+            let lowering = &mut Lowering::of(&Op::FeedForward(op.clone()), pass, scratch);
+            for group in groups {
+                lowering.declare(group.buffer, Extent::fixed(group.experts.len() as u64 * expert_bytes(routed)));
+            }
+            let calls = feed_forward::lower(lowering, op, None, groups)?;
+            Ok(cut_before(calls, groups.iter().map(|group| group.buffer)))
+        }
+        ExpertSource::Served { slots: experts, mailbox } => {
+            let op = FeedForward { routed: Some(Routed { experts, ..routed.clone() }), ..op.clone() };
+            let lowering = &mut Lowering::of(&Op::FeedForward(op.clone()), pass, scratch);
+            let layout = Mailbox { width: routed.gate.columns };
+            lowering.declare(mailbox, Extent::fixed(layout.bytes()));
+            lowering.declare(routed.experts, lowering.extent(experts));
+            let slots = lowering.scratch("slots of picks", Extent::per_token(4 * routed.used));
+            let exchange = Exchange { host_experts: routed.experts, mailbox, layout, slots };
+            Ok(cut_before(feed_forward::lower(lowering, &op, Some(exchange), &[])?, [experts]))
+        }
+    }
+}
+
+/// Starts a new run at the first launch that uses each buffer.
+fn cut_before(mut calls: Vec<Call>, buffers: impl IntoIterator<Item = BufferId>) -> Vec<Vec<Call>> {
+    let mut runs = Vec::new();
+    for buffer in buffers {
+        let first = calls.iter().position(|call| call.accesses.iter().any(|access| access.buffer == buffer));
+        runs.push(calls.drain(..first.expect("some launch reads the experts")).collect());
+    }
+    runs.push(calls);
+    runs
+}
+
+/// A decode step's dealings with the host.
+#[derive(Clone, Copy)]
+pub struct Exchange {
+    host_experts: BufferId,
+    mailbox: BufferId,
+    layout: Mailbox,
+    /// u32 `[T][used]`: each assignment's slot.
+    pub slots: BufferId,
+}
+
+impl Exchange {
+    /// `choosing` gives a kernel what `routing.cuh` needs.
+    pub fn post<'k>(
+        self,
+        lowering: &'k Lowering,
+        op: &FeedForward,
+        choosing: impl FnOnce(Kernel<'k>) -> Kernel<'k>,
+    ) -> Result<Call, Unsupported> {
+        choosing(lowering.kernel("post", "offload/post", Mailbox::PICKS))
+            .read("INPUT", op.input)
+            .update("MAILBOX", self.mailbox)
+            .constant("WIDTH", self.layout.width)
+            .constant("DOORBELL_AT", Mailbox::DOORBELL)
+            .constant("DONE_AT", Mailbox::DONE)
+            .constant("ORDERS_AT", Mailbox::ORDERS)
+            .constant("EXPERTS_AT", Mailbox::EXPERTS)
+            .constant("WEIGHTS_AT", Mailbox::WEIGHTS)
+            .constant("INPUTS_AT", Mailbox::INPUTS)
+            .call([1, 1, 1])
+            .map(|call| Call { traffic: Extent::per_token(2 * self.layout.width), ..call })
+    }
+
+    /// `routed.experts` are the slots.
+    pub fn pull(self, lowering: &Lowering, routed: &Routed) -> Result<Call, Unsupported> {
+        let pieces = (expert_bytes(routed) / 16).div_ceil(Mailbox::PICKS.into());
+        lowering
+            .kernel("pull", "offload/pull", Mailbox::PICKS)
+            .read("MAILBOX", self.mailbox)
+            .read("CHOSEN", routed.chosen)
+            .read("HOST_BLOBS", self.host_experts)
+            .update("BLOBS", routed.experts)
+            .write("SLOTS", self.slots)
+            .constant("USED", routed.used)
+            .constant("EXPERT_BYTES", expert_bytes(routed))
+            .constant("ORDERS_AT", Mailbox::ORDERS)
+            .constant("ORDER_USE", Mailbox::ORDER_USE)
+            .constant("ORDER_PULL", Mailbox::ORDER_PULL)
+            .constant("ORDER_SLOT", Mailbox::ORDER_SLOT)
+            .shared("COUNT", 4)
+            .shared("PULLS", 8 * Mailbox::PICKS)
+            .call([pieces.min(lowering.tuning.table.pull_blocks.into()) as u32, 1, 1])
+            .map(|call| Call { traffic: Extent::per_token(4 * routed.used), ..call })
+    }
+
+    pub fn collect(self, lowering: &Lowering, op: &FeedForward, used: u32) -> Result<Call, Unsupported> {
+        let threads = lowering.tuning.table.collect_threads;
+        lowering
+            .kernel("collect", "offload/collect", threads)
+            .read("MAILBOX", self.mailbox)
+            .read("SLOTS", self.slots)
+            .updates(op.update)
+            .constant("USED", used)
+            .constant("DONE_AT", Mailbox::DONE)
+            .constant("SUMS_AT", self.layout.sums())
+            .call([self.layout.width.div_ceil(4 * threads), lowering.pass.capacity, 1])
+            .map(|call| Call { traffic: Extent::per_token(4 * self.layout.width), ..call })
+    }
+}

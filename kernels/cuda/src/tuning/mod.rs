@@ -1,0 +1,180 @@
+//! Each launch's configuration, from the `table`, the shapes, and the GPU's multiprocessors and shared memory.
+
+mod overrides;
+mod table;
+
+pub use overrides::Overrides;
+pub use table::{ENTRIES, Table};
+
+use super::kernel::{REGISTER_FILE, staged_codebook_bytes};
+use strata_plan::op::Shape;
+use strata_plan::{Device, WeightType};
+use strata_quant::layout::Layout;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Tuning {
+    pub table: Table,
+    pub mma_depth: u32,
+    pub async_copy: bool,
+    pub dependent_launch: bool,
+    pub multiprocessors: u32,
+    pub threads_per_multiprocessor: u32,
+    shared_bytes: u32,
+}
+
+/// A decode step's split-K GEMV: how many warps divide a tile's columns, and what each may hold.
+#[derive(Clone, Copy, Debug)]
+pub struct GemvConfig {
+    pub warps: u32,
+    pub registers: u32,
+    /// Of those, the registers for weights that are on their way, for each matrix.
+    pub weight_registers: u32,
+}
+
+/// A prefill GEMM: each warp takes two tiles of weights against all of the block's tokens.
+#[derive(Clone, Copy, Debug)]
+pub struct GemmConfig {
+    pub warps: u32,
+    pub tokens: u32,
+    pub stages: u32,
+    pub registers: u32,
+}
+
+impl GemmConfig {
+    pub fn stage_bytes(self) -> u32 {
+        self.stages * self.tokens * 256
+    }
+}
+
+/// FlashAttention: each warp takes `row_tiles` tiles of 16 query rows.
+#[derive(Clone, Copy, Debug)]
+pub struct FlashConfig {
+    pub warps: u32,
+    pub row_tiles: u32,
+}
+
+impl FlashConfig {
+    pub fn rows(self) -> u32 {
+        16 * self.row_tiles * self.warps
+    }
+}
+
+impl Tuning {
+    pub fn of(device: &Device, overrides: &Overrides) -> Self {
+        let (mma_depth, threads_per_multiprocessor) = match device.arch {
+            ..75 => (0, 2048),
+            75..80 => (8, 1024),
+            80 | 90..120 => (16, 2048),
+            _ => (16, 1536),
+        };
+        Self {
+            table: overrides.apply(Table::for_architecture(device.arch)),
+            mma_depth,
+            async_copy: device.arch >= 80,
+            dependent_launch: device.arch >= 90,
+            multiprocessors: device.multiprocessors,
+            threads_per_multiprocessor,
+            shared_bytes: device.shared_bytes_per_block,
+        }
+    }
+
+    /// For a launch of `tiles` tiles in all, whose warps each hold `held` of the `shapes` in registers at once.
+    pub fn gemv(&self, shapes: &[Shape], held: u32, tiles: u32, tokens: u32) -> GemvConfig {
+        let steps = shapes.iter().map(|shape| shape.columns.div_ceil(128)).max().unwrap_or(1);
+        let widest = shapes.iter().map(|shape| fragment_registers(shape.format)).max().unwrap_or(0);
+        let table = &self.table;
+        let most = match () {
+            _ if widest > 32 => table.gemv_f32_warps,
+            _ if tiles <= self.multiprocessors => table.gemv_few_tiles_warps,
+            _ if steps > table.gemv_long_steps => table.gemv_long_warps,
+            _ if tiles <= table.gemv_some_tiles_per_sm * self.multiprocessors => table.gemv_some_tiles_warps,
+            _ => table.gemv_many_tiles_warps,
+        };
+        let own_steps = steps.div_ceil(most);
+        let weight_registers = if held > 1 { table.experts_up_weight_registers } else { table.gemv_weight_registers };
+        // Above 8 tokens, they are loaded step by step.
+        let activations = if tokens > 8 { 32 } else { 16 * (own_steps * tokens).div_ceil(8) };
+        let sums = if self.sums_by_quarters() { 32 } else { 16 };
+        let least = if own_steps > table.gemv_unrolled_steps { table.gemv_unrolled_registers } else { 0 };
+        let registers = (held * widest.max(weight_registers) + activations + sums).max(least);
+        GemvConfig { warps: steps.div_ceil(own_steps), registers: registers.next_multiple_of(8), weight_registers }
+    }
+
+    /// The shared memory for a tile of each of `shapes`, or 0 if a block had better hold them in registers.
+    /// Only the matmuls that join the residual ask: their few blocks have more bytes each than registers can hold.
+    pub fn staged_bytes(&self, shapes: &[Shape]) -> u32 {
+        let tile_bytes = |shape: &Shape| Layout::of(shape.format).planes(shape.columns).tile_bytes as u32;
+        let bytes = shapes.iter().map(|shape| tile_bytes(shape).next_multiple_of(128)).sum();
+        if self.async_copy && bytes <= self.shared_bytes / self.table.gemv_staged_blocks { bytes } else { 0 }
+    }
+
+    pub fn dense_gemm(&self, shapes: &[Shape], warps_wanted: u32) -> GemmConfig {
+        let roomy = self.shared_bytes > 96 << 10
+            && self.mma_depth == 16
+            && shapes.iter().all(|shape| shape.format != WeightType::F32);
+        let table = &self.table;
+        if roomy && warps_wanted >= table.large_gemm_warps {
+            return self.gemm(shapes, table.large_gemm_warps, table.large_gemm_tokens, table.large_gemm_registers);
+        }
+        self.small_gemm(shapes, warps_wanted.clamp(4, table.small_gemm_warps), table.small_gemm_tokens)
+    }
+
+    /// Fewer tokens and two blocks side by side, so that one works while the other starts or ends.
+    fn small_gemm(&self, shapes: &[Shape], warps: u32, tokens: u32) -> GemmConfig {
+        let widest = shapes.iter().map(|shape| fragment_registers(shape.format)).max().unwrap_or(0);
+        let registers = match widest {
+            ..=10 => self.table.narrow_gemm_registers,
+            11..=32 => self.table.wide_gemm_registers,
+            _ => 255,
+        };
+        self.gemm(shapes, warps, tokens, registers)
+    }
+
+    pub fn expert_gemm(&self, shapes: &[Shape]) -> GemmConfig {
+        self.small_gemm(shapes, self.table.expert_gemm_warps, self.table.expert_gemm_tokens)
+    }
+
+    /// For a matrix of few rows and many columns: all rows in one block where they fit, so that the input is read once.
+    pub fn flat_gemm(&self, shapes: &[Shape], warps_wanted: u32) -> GemmConfig {
+        let (most, tokens) = (self.table.hyper_gemm_warps, self.table.hyper_gemm_tokens);
+        self.gemm(shapes, warps_wanted.div_ceil(warps_wanted.div_ceil(most)).max(4), tokens, 255)
+    }
+
+    pub fn flash(&self, head_width: u32) -> FlashConfig {
+        let table = &self.table;
+        match head_width {
+            ..=96 => FlashConfig { warps: table.narrow_flash_warps, row_tiles: table.narrow_flash_row_tiles },
+            _ => FlashConfig { warps: table.flash_warps, row_tiles: table.flash_row_tiles },
+        }
+    }
+
+    /// How many tokens a block of a hyper-connection's gates takes at a time, given the shared memory for so many.
+    pub fn gate_tile_tokens(&self, shared_bytes: impl Fn(u32) -> u32) -> u32 {
+        let wanted = self.table.hyper_gate_tile_tokens;
+        if shared_bytes(wanted) <= self.shared_bytes { wanted } else { 16 }
+    }
+
+    /// Into how many blocks a decode step's hyper-connection cuts one stream, at a warp for each of its `steps`.
+    pub fn stream_slices(&self, steps: u32) -> u32 {
+        steps.div_ceil(self.table.hyper_down_warps)
+    }
+
+    /// Volta's sums take four times the registers; see `tensor_cores.cuh`.
+    fn sums_by_quarters(&self) -> bool {
+        self.mma_depth == 0
+    }
+
+    fn gemm(&self, shapes: &[Shape], warps: u32, tokens: u32, registers: u32) -> GemmConfig {
+        let blocks = (REGISTER_FILE / (32 * warps * registers)).max(1);
+        let tables = shapes.iter().map(|shape| staged_codebook_bytes(shape.format)).sum::<u32>() + 2048;
+        let stages =
+            ((self.shared_bytes / blocks).saturating_sub(tables) / (256 * tokens)).clamp(2, self.table.gemm_stages);
+        GemmConfig { warps, tokens, stages, registers }
+    }
+}
+
+/// What one lane's share of 128 columns of one tile takes.
+fn fragment_registers(format: WeightType) -> u32 {
+    let layout = Layout::of(format);
+    4 * layout.code_lines + (layout.extra + layout.block_extra + layout.scale) / 2 + layout.sub.min(1)
+}

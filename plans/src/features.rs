@@ -1,0 +1,37 @@
+//! What a plan needs of its runtime, by name, so that an older runtime can say which it lacks.
+
+use crate::op::Op;
+use crate::{Plan, ProgramKind};
+use std::collections::BTreeSet;
+
+type IsNeeded = fn(&Plan) -> bool;
+
+const FEATURES: [(&str, IsNeeded); 6] = [
+    ("cuda", |plan| !plan.target.devices.is_empty()),
+    ("sequences", |plan| plan.model.sequences > 1),
+    ("expert-offload", |plan| plan.offloaded_experts().next().is_some()),
+    ("paged-kv", |plan| {
+        let mut operations = plan.programs.iter().flat_map(|program| &program.operations);
+        operations.any(|each| matches!(&each.op, Op::Attention(attention) if attention.paging.is_some()))
+    }),
+    ("pipeline-parallel", |plan| plan.programs.iter().any(|program| !program.stages.is_empty())),
+    ("peer-gpu", |plan| has_program(plan, ProgramKind::Peer)),
+];
+
+fn has_program(plan: &Plan, kind: ProgramKind) -> bool {
+    plan.programs.iter().any(|program| program.kind == kind)
+}
+
+pub(crate) fn is_known(name: &str) -> bool {
+    FEATURES.iter().any(|&(known, _)| known == name) || Op::FEATURES.contains(&Some(name))
+}
+
+impl Plan {
+    pub fn features(&self) -> Vec<&'static str> {
+        let mut names: Vec<_> =
+            FEATURES.iter().filter(|(_, is_needed)| is_needed(self)).map(|&(name, _)| name).collect();
+        let operations = self.programs.iter().flat_map(|program| &program.operations);
+        names.extend(operations.filter_map(|each| each.op.feature()).collect::<BTreeSet<_>>());
+        names
+    }
+}

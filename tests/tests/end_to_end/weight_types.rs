@@ -1,0 +1,60 @@
+//! Every weight type works in every placement.
+
+use crate::support::*;
+use strata_plan::{Place, Plan, WeightType};
+use stratac::layout::Placement;
+use stratac::model::Model;
+
+#[test]
+#[ignore = "needs numpy"]
+fn each_verifies_in_each_placement() {
+    let sizes = "--layers 2 --attention-interval 2 --width 256 --heads 2 --delta-value-heads 2 --ffn 256 --ple-heads 4";
+    let offloaded = |offloading: &[u32]| Placement { offloading: offloading.to_vec(), ..Placement::default() };
+    type Limit = fn(&mut Plan);
+    let roomy: Limit = |_| ();
+    let no_pinning: Limit = |plan| {
+        let conversations = plan.buffers[plan.ports.conversations.index()].bytes;
+        plan.target.host.pinned_budget_bytes = plan.pinned_bytes() - conversations - experts_bytes(plan) / 2;
+    };
+    let no_ram: Limit = |plan| plan.target.host.budget_bytes = plan.host_bytes() - experts_bytes(plan) / 2;
+    let placements = [
+        (0, Placement::default(), roomy, None),
+        (1, Placement::default(), roomy, None),
+        (1, offloaded(&[0]), roomy, Some(Place::Pinned)),
+        (1, offloaded(&[0]), no_pinning, Some(Place::Host)),
+        (1, offloaded(&[0]), no_ram, Some(Place::Mapped { file: 0 })),
+        (1, Placement { kv_resident: Some(256), ..offloaded(&[0]) }, roomy, Some(Place::Pinned)),
+        (2, Placement { cuts: vec![1], ..Placement::default() }, roomy, None),
+        (2, Placement { cuts: vec![1], ..offloaded(&[0, 1]) }, roomy, Some(Place::Pinned)),
+        (2, Placement { peer: true, ..offloaded(&[0]) }, roomy, Some(Place::Pinned)),
+    ];
+    for format in WeightType::ALL {
+        let model =
+            Model::open(&random_model("qwen4exp", &format!("{sizes} --hollow --type {format:?}")), None).unwrap();
+        for (gpus, placement, limit, home) in &placements {
+            let plan = model_plan(&model, vec![gpu(86); *gpus], placement.clone(), 3, *limit);
+            let last =
+                plan.offloaded_experts().last().map(|id| plan.arenas[plan.buffers[id.index()].arena as usize].place);
+            assert_eq!(last, *home, "{format:?} in {placement:?}");
+        }
+    }
+}
+
+fn experts_bytes(plan: &Plan) -> u64 {
+    plan.offloaded_experts().map(|id| plan.buffers[id.index()].bytes).sum()
+}
+
+/// One layer of experts for each type, NVFP4's with scales. The start-up checks compare each layer's kernels by themselves.
+#[test]
+#[ignore = "slow, and needs numpy"]
+fn each_runs_offloaded_on_the_emulator() {
+    let types = WeightType::ALL.map(|format| format!("{format:?}")).join(" ");
+    let sizes = "--vocabulary 1003 --width 256 --heads 1 --kv-heads 1 --ffn 256 --experts 4 --used 2";
+    let model = random_model("granite", &format!("{sizes} --layers {} --ffn-types {types}", WeightType::ALL.len()));
+    let build = |machine: &str| Built::new(&model, &format!("{machine} --precision float --ctx 40 --chunk 32"));
+    let tokens: Vec<_> = (0..32).map(|index| index * 31).collect();
+    let (expected, built) = (build("--gpu none").score(&tokens, ""), build("--gpu rtx3060:12GB --expert-slots 1"));
+    for options in ["--step 32", "--step 4 --link-share 0.5 --skip-checks"] {
+        built.score(&tokens, options).assert_near(&expected, &MANIFEST["tolerances"]["float"], options);
+    }
+}

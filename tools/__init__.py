@@ -1,0 +1,1 @@
+"""Tools for testing and measuring. `README.md` lists them."""

@@ -1,0 +1,1 @@
+"""Checks logits against a reference."""
