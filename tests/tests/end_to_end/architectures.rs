@@ -29,7 +29,7 @@ fn hopper() {
 #[test]
 #[ignore = "slow, and needs NVRTC"]
 fn every_weight_type_of_the_fixture_assembles_and_its_cubins_speak_for_themselves() {
-    let plan = Built::with(product("stratac"), MODEL, "--gpu rtx5090 --ctx 4096 --chunk 512").plan();
+    let plan = Built::with(Programs::Shipped, MODEL, "--gpu rtx5090 --ctx 4096 --chunk 512").plan();
     for kernel in &plan.kernels {
         assert_eq!(cubin::arch(&kernel.image), Ok(120));
         assert!(kernel.resources.registers > 0, "{}", kernel.name);

@@ -132,7 +132,7 @@ fn the_same_inputs_give_the_same_bytes_and_the_files_move_together() {
         fs::read(folder.path().join("plan.sp")).unwrap()
     };
     assert!(build() == build());
-    let moved = Built { folder: tempfile::tempdir().unwrap() };
+    let moved = Built::empty(Programs::Emulated);
     for entry in fs::read_dir(folder.path()).unwrap().map(Result::unwrap) {
         fs::rename(entry.path(), moved.folder.path().join(entry.file_name())).unwrap();
     }

@@ -80,3 +80,11 @@ fn draft_logits_on_the_cpu() {
 fn draft_logits_on_the_emulator() {
     check_drafts(AMPERE, "float", 270);
 }
+
+#[test]
+#[ignore = "needs a GPU and NVRTC"]
+fn drafts_rollback_and_snapshots_on_a_real_gpu() {
+    check_drafts(REAL_GPU, "float", 0);
+    check_taking_back(REAL_GPU, 290);
+    check_snapshots(REAL_GPU);
+}

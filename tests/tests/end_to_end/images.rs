@@ -223,9 +223,9 @@ fn qwen35_matches_transformers_after_an_image_on_the_emulator() {
 }
 
 /// With the start-up checks, which compare every kernel with the CPU and rehearse the largest image.
-fn check_against_cpu(built: &Built, runtime: &str, options: &str) {
+fn check_against_cpu(built: &Built, options: &str) {
     let tokens = numbers(&WANTED["tokens"]);
-    let found = built.score_with(runtime, &tokens, &format!("{options} --every 4 {IMAGES}"));
+    let found = built.score(&tokens, &format!("{options} --every 4 {IMAGES}"));
     let on_cpu = build(ENCODER, FLOAT).score(&tokens, &format!("--every 4 {IMAGES}"));
     // A random encoder's embeddings were not chosen to avoid near-ties between experts.
     found.assert_near(&on_cpu, &serde_json::json!({"median_kl": 1e-4, "top1": 0.9}), options);
@@ -252,16 +252,20 @@ fn a_streamed_encoder_borrows_the_expert_cache_of_two_gpus_with_a_paged_cache() 
         weights.clone().count() > 10
             && weights.into_iter().all(|each| plan.arenas[each.arena as usize].place == Place::Pinned)
     );
-    check_against_cpu(&built, "strata-run-emulated", "");
+    check_against_cpu(&built, "");
 }
 
 #[test]
-#[ignore = "needs a GPU and NVRTC"]
+#[ignore = "needs a GPU, NVRTC and numpy"]
 fn images_on_a_real_gpu() {
-    let options = format!("--gpu auto --kv f16 --ctx 320 --vision {}", random_encoder(ENCODER).display());
-    let built = Built::with(product("stratac"), VISION_MODEL, &format!("{options} --image-tokens 80"));
-    ["--step 1", "--step 7", ""].into_iter().for_each(|step| check_against_cpu(&built, "strata-run", step));
-    check_smolvlm("auto", 0..2);
+    let options = format!("{REAL_GPU} --kv f16");
+    let built = build(ENCODER, &options);
+    check_encoder(&built, ENCODER, 0.002);
+    ["--step 1", "--step 7", ""].into_iter().for_each(|step| check_against_cpu(&built, step));
+    let session = &mut built.session();
+    [1, 7, 259].into_iter().for_each(|step| check_steps(session, "float", step, 259));
+    check_encoder(&build(NARROW_HEADS, &options), NARROW_HEADS, 0.002);
+    check_qwen35(&options);
 }
 
 #[test]
@@ -313,8 +317,8 @@ fn the_verifier_holds_the_encoder_to_its_ports() {
 /// Every case's prompt is compared, and the log-probabilities of those `scored`. The limit is one and a half times
 /// llama.cpp's mean difference from transformers, on the same weights.
 fn check_smolvlm(gpu: &str, scored: std::ops::Range<usize>) {
-    let options = format!("--gpu {gpu} --ctx 1024 --vision ../models/mmproj-SmolVLM-256M-Instruct-F16.gguf");
-    let built = Built::with(product("stratac"), trained_model("SmolVLM-256M-Instruct"), &options);
+    let options = format!("{gpu} --ctx 1024 --vision ../models/mmproj-SmolVLM-256M-Instruct-F16.gguf");
+    let built = Built::with(Programs::Shipped, trained_model("SmolVLM-256M-Instruct"), &options);
     let (plan, reference) = (built.plan(), json("fixtures/real/SmolVLM-256M-Instruct.json"));
     let mut differences = Vec::new();
     for (index, case) in reference["cases"].as_array().unwrap().iter().enumerate() {
@@ -325,7 +329,7 @@ fn check_smolvlm(gpu: &str, scored: std::ops::Range<usize>) {
             continue;
         }
         let image = format!("--image {FOLDER}/{}", parts[0]["image"].as_str().unwrap());
-        let logits = built.score_with("strata-run", &[prompt.clone(), numbers(&case["greedy"])].concat(), &image);
+        let logits = built.score(&[prompt.clone(), numbers(&case["greedy"])].concat(), &image);
         let best = case["top5_ids"].as_array().unwrap().iter().zip(case["top5_logprobs"].as_array().unwrap());
         for ((ids, wanted), row) in best.zip(&logits.0[prompt.len() - 1..]) {
             let (found, pairs) = (log_softmax(row), numbers(ids).into_iter().zip(wanted.as_array().unwrap()));
@@ -342,5 +346,11 @@ fn check_smolvlm(gpu: &str, scored: std::ops::Range<usize>) {
 #[test]
 #[ignore = "needs the model"]
 fn trained_smolvlm() {
-    check_smolvlm("none", 1..2);
+    check_smolvlm("--gpu none", 1..2);
+}
+
+#[test]
+#[ignore = "needs a GPU, NVRTC and the model"]
+fn trained_smolvlm_on_a_real_gpu() {
+    check_smolvlm(REAL_GPU, 0..2);
 }

@@ -71,3 +71,19 @@ fn turing_on_the_emulator() {
 fn blackwell_on_the_emulator() {
     check_variant("rtx5070");
 }
+
+#[test]
+#[ignore = "needs a GPU and NVRTC"]
+fn each_cache_on_a_real_gpu() {
+    for cache in ["--kv f16", "--kv int8", "--kv f16 --kv-resident 96"] {
+        check(&format!("{REAL_GPU} {cache}"), "float", 300, &[1, 7, 300]);
+    }
+}
+
+#[test]
+#[ignore = "needs an sm_90 GPU and NVRTC"]
+fn each_variant_on_a_real_gpu() {
+    for gpu in ["v100:32GB", "rtx2080ti", "rtx3060:12GB", "rtx5070"] {
+        check(&format!("--gpu {gpu} {ON_AN_H100} --kv f16"), "float", 300, &[1, 7, 300]);
+    }
+}

@@ -66,7 +66,7 @@ mod linux {
 
     #[test]
     fn links_are_followed_and_kept() {
-        let (built, elsewhere) = (fixture("--gpu none"), Built { folder: tempfile::tempdir().unwrap() });
+        let (built, elsewhere) = (fixture("--gpu none"), Built::empty(Programs::Emulated));
         symlink(built.path(), elsewhere.path()).unwrap();
         elsewhere.score(&TOKENS[..2], "");
         run(stratac().args(["check", "--deep"]).arg(elsewhere.path())).succeeded();

@@ -69,6 +69,18 @@ fn drafts_and_rejected_tokens_on_the_emulator() {
 }
 
 #[test]
+#[ignore = "needs a GPU and NVRTC"]
+fn few_slots_on_a_real_gpu() {
+    let options = format!("{REAL_GPU} --precision float --expert-slots 5");
+    let built = fixture(&options);
+    for steps in ["--step 1 --link-share 1", "--step 7 --link-share 0.5", "--step 7 --link-share 0", "--step 300"] {
+        built.assert_scores(300, steps, "float");
+    }
+    assert!(converse(&fixture(&format!("{options} --kv-resident 64"))).0 > 0);
+    check_taking_back(&options, 290);
+}
+
+#[test]
 #[ignore = "slow"]
 fn a_routing_profile_is_saved_added_to_and_checked_on_the_emulator() {
     let built = offloaded("--expert-slots 5");

@@ -63,8 +63,8 @@ fn dense_attention_with_wide_heads_over_each_cache_format() {
 }
 
 /// The limit is one and a half times llama.cpp's mean difference from transformers, on the same Q8_0 weights.
-fn check_trained(name: &str, [compiler, runtime]: [&str; 2], gpu: &str, options: &str) -> Built {
-    let built = Built::with(product(compiler), trained_model(name), &format!("--gpu {gpu} --ctx 512"));
+fn check_trained(name: &str, programs: Programs, gpu: &str, options: &str) -> Built {
+    let built = Built::with(programs, trained_model(name), &format!("{gpu} --ctx 512"));
     let reference = json(&format!("fixtures/real/{name}.json"));
     let text = built.plan().text;
     let tokenizer = Tokenizer::new(&text.vocabulary).unwrap();
@@ -77,7 +77,7 @@ fn check_trained(name: &str, [compiler, runtime]: [&str; 2], gpu: &str, options:
         let prompt = prompt.tokens(&tokenizer);
         assert_eq!(prompt, numbers(&case["prompt"]));
 
-        let logits = built.score_with(runtime, &[prompt.clone(), numbers(&case["greedy"])].concat(), options);
+        let logits = built.score(&[prompt.clone(), numbers(&case["greedy"])].concat(), options);
         let best = case["top5_ids"].as_array().unwrap().iter().zip(case["top5_logprobs"].as_array().unwrap());
         for ((ids, wanted), row) in best.zip(&logits.0[prompt.len() - 1..]) {
             let found = log_softmax(row);
@@ -93,12 +93,11 @@ fn check_trained(name: &str, [compiler, runtime]: [&str; 2], gpu: &str, options:
     built
 }
 
-const SHIPPED: [&str; 2] = ["stratac", "strata-run"];
 const GRANITE: &str = "granite-3.1-1b-a400m-instruct";
 const SMOLLM2: &str = "SmolLM2-135M-Instruct";
 
 fn check_answer(built: &Built) {
-    let mut ask = built.runtime_of("strata-run");
+    let mut ask = built.runtime();
     ask.args(["--prompt", "What is the capital of France?", "--temperature", "0", "--max-tokens", "16"]);
     let answer = run(&mut ask).succeeded().stdout;
     assert!(answer.contains("Paris"), "{answer}");
@@ -107,20 +106,20 @@ fn check_answer(built: &Built) {
 #[test]
 #[ignore = "needs the model"]
 fn trained_granite() {
-    check_answer(&check_trained(GRANITE, SHIPPED, "none", ""));
+    check_answer(&check_trained(GRANITE, Programs::Shipped, "--gpu none", ""));
 }
 
 #[test]
 #[ignore = "needs the model"]
 fn trained_smollm2() {
-    check_answer(&check_trained(SMOLLM2, SHIPPED, "none", ""));
+    check_answer(&check_trained(SMOLLM2, Programs::Shipped, "--gpu none", ""));
 }
 
 /// In chunks, with logits from the head program. The start-up checks then cover the decode steps.
 #[test]
 #[ignore = "slow, and needs the model"]
 fn trained_smollm2_on_the_emulator() {
-    let built = check_trained(SMOLLM2, ["stratac-emulated", "strata-run-emulated"], "rtx3060:12GB", "--skip-checks");
+    let built = check_trained(SMOLLM2, Programs::Emulated, "--gpu rtx3060:12GB", "--skip-checks");
     built.score(&[1], "");
 }
 
@@ -128,7 +127,7 @@ fn trained_smollm2_on_the_emulator() {
 #[ignore = "needs a GPU, NVRTC and the models"]
 fn trained_models_on_a_real_gpu() {
     for name in [SMOLLM2, GRANITE] {
-        check_trained(name, SHIPPED, "auto", "--step 1");
-        check_answer(&check_trained(name, SHIPPED, "auto", ""));
+        check_trained(name, Programs::Shipped, REAL_GPU, "--step 1");
+        check_answer(&check_trained(name, Programs::Shipped, REAL_GPU, ""));
     }
 }

@@ -138,6 +138,16 @@ fn yarn_on_the_emulator() {
 }
 
 #[test]
+#[ignore = "needs a GPU and NVRTC"]
+fn each_architecture_and_yarn_on_a_real_gpu() {
+    for name in [QWEN35MOE, QWEN3, QWEN3MOE, QWEN35] {
+        Reference::of(name).check_every_step(&build(name, REAL_GPU), "float");
+    }
+    Reference::of(YARN).check_every_step(&fixture(&format!("{REAL_GPU} --yarn 4")), "float");
+    Reference::of("fixtures/yarn/original-128").check_every_step(&with_yarn_keys(REAL_GPU).0, "float");
+}
+
+#[test]
 fn a_context_past_the_trained_one_names_yarn() {
     let fit =
         |options: &str| run(stratac().args(["fit", MODEL, "--gpu", "h100", "--ram", "64GB"]).args(options.split(' ')));

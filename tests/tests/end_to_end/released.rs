@@ -50,7 +50,7 @@ fn has(value: &Value, path: &[&str], kind: &str) -> bool {
 
 #[test]
 fn every_json_key_is_still_there_with_its_type() {
-    let (folder, cpu) = (unpack(), copy_up_to(1));
+    let (folder, cpu) = (unpack(Programs::Emulated).folder, copy_up_to(1));
     std::fs::rename(&cpu.folder, folder.path().join("cpu")).unwrap();
     for (line, keys) in listed("keys") {
         let printed = run(command(&line).current_dir(&folder)).stdout;

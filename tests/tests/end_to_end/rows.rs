@@ -87,15 +87,19 @@ fn on_the_cpu_the_size_of_a_step_changes_no_bit() {
     }
 }
 
-#[test]
-#[ignore = "slow"]
-fn on_the_emulator_the_neighbours_change_no_bit() {
-    let built = three_sequences(&format!("{AMPERE} --kv f16"));
+fn check_neighbours_change_no_bit(options: &str) {
+    let built = three_sequences(options);
     let session = &mut built.session();
     let (first, (second, _, drafts)) = (check_among_others(session, "float"), converse_among(session, Some(2)));
     assert!(first == (second, drafts));
     // The start-up checks run two sequences in a step.
     built.assert_scores(4, "--step 4", "float");
+}
+
+#[test]
+#[ignore = "slow"]
+fn on_the_emulator_the_neighbours_change_no_bit() {
+    check_neighbours_change_no_bit(&format!("{AMPERE} --kv f16"));
 }
 
 #[test]
@@ -200,4 +204,13 @@ fn rope_positions_are_apart_from_cache_indices_on_the_cpu() {
 #[ignore = "slow"]
 fn rope_positions_are_apart_from_cache_indices_on_the_emulator() {
     check_rope_positions(&format!("{AMPERE} --kv f16"));
+}
+
+#[test]
+#[ignore = "needs a GPU and NVRTC"]
+fn neighbours_full_steps_and_rope_positions_on_a_real_gpu() {
+    let options = format!("{REAL_GPU} --kv f16");
+    check_neighbours_change_no_bit(&options);
+    check_sixteen_rows(&options, 10);
+    check_rope_positions(&options);
 }

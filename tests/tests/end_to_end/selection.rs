@@ -3,16 +3,15 @@
 use crate::support::*;
 use half::f16;
 use std::cmp::Reverse;
-use std::process::Command;
 use strata_plan::op::Op;
 use strata_plan::{BufferId, ProgramKind};
 use strata_run::Session;
 
 const CONTEXT: u32 = 262_144;
 
-fn build(compiler: Command, gpu: &str) -> Built {
+fn build(gpu: &str) -> Built {
     let model = random_model("qwen4exp", "--layers 2 --attention-interval 2 --attended 2048 --indexer-heads 4");
-    Built::with(compiler, model, &format!("{gpu} --ctx {CONTEXT} --chunk 32 --conversations 1MiB"))
+    Built::new(model, &format!("{gpu} --ctx {CONTEXT} --chunk 32 --conversations 1MiB"))
 }
 
 /// Each query is 8 in two components that rope leaves alone, and each key is 1 and `level / 2^22` there. So scores
@@ -68,13 +67,11 @@ fn check(session: Session) {
 #[test]
 #[ignore = "slow, and needs numpy"]
 fn is_exact_on_the_emulator() {
-    let built = build(stratac(), AMPERE);
-    check(built.session());
+    check(build(AMPERE).session());
 }
 
 #[test]
 #[ignore = "needs a GPU, NVRTC and numpy"]
 fn is_exact_on_a_real_gpu() {
-    let built = build(product("stratac"), "--gpu auto");
-    check(Session::open(&built.path(), strata_run::driver::open_cuda).unwrap());
+    check(build(REAL_GPU).session());
 }

@@ -187,3 +187,12 @@ fn a_peer_with_a_paged_cache_on_the_emulator() {
     let built = fixture(&format!("{PAIR} --split peer --precision float --expert-slots 4 --kv f16 --kv-resident 96"));
     assert!(converse(&built).0 > 0);
 }
+
+#[test]
+#[ignore = "needs an sm_90 GPU and NVRTC"]
+fn both_splits_share_one_card_on_a_real_gpu() {
+    for split in ["layers", "peer --precision float --expert-slots 4"] {
+        let built = fixture(&format!("{PAIR} {ON_AN_H100} --split {split}"));
+        ["--step 5 --devices 0,0", "--step 9 --devices 0,0"].into_iter().for_each(|steps| check_logits(&built, steps));
+    }
+}

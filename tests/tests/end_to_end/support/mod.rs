@@ -11,7 +11,7 @@ pub use container::{Section, seal, unseal};
 pub use fastrand::Rng;
 pub use layouts::{assert_refused, cpu_plan, gpu, gpu_plan, model_plan, offloaded_plan, paged_plan, placed_plan};
 pub use models::{hollow_standin, random_encoder, random_model, trained_model};
-pub use programs::{Built, dry_run, product, run, stratac};
+pub use programs::{Built, Programs, dry_run, product, run, stratac};
 pub use scenarios::{check_drafts, check_snapshots, check_taking_back, converse, row};
 pub use table::{Table, argmax, log_softmax};
 
@@ -29,6 +29,9 @@ pub static TOKENS: LazyLock<Vec<u32>> = LazyLock::new(|| numbers(&MANIFEST["toke
 /// A small card, since grids grow with the multiprocessors and the emulator runs every block.
 pub const AMPERE: &str = "--gpu rtx3060:12GB --checked";
 pub const PAIR: &str = "--gpu rtx3060:12GB,rtx3060:12GB --checked";
+pub const REAL_GPU: &str = "--gpu auto";
+/// After another card's `--gpu`, this runs that card's kernel variants on an H100.
+pub const ON_AN_H100: &str = "--cubin-arch sm_90";
 
 pub fn json(path: &str) -> Value {
     serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap()

@@ -1,6 +1,6 @@
 //! Runs the two programs as a user would. For a CPU plan, the emulated ones are the real ones in all but name.
 
-use super::{MANIFEST, TOKENS, Table, expected};
+use super::{MANIFEST, ON_AN_H100, REAL_GPU, TOKENS, Table, expected};
 use serde_json::Value;
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
@@ -57,8 +57,23 @@ pub fn product(name: &str) -> Command {
     command
 }
 
+#[derive(Clone, Copy)]
+pub enum Programs {
+    Emulated,
+    Shipped,
+}
+
+impl Programs {
+    fn command(self, name: &str) -> Command {
+        match self {
+            Self::Emulated => product(&format!("{name}-emulated")),
+            Self::Shipped => product(name),
+        }
+    }
+}
+
 pub fn stratac() -> Command {
-    product("stratac-emulated")
+    Programs::Emulated.command("stratac")
 }
 
 /// `stratac build`, with the kernel cache that all tests share.
@@ -83,19 +98,29 @@ pub fn dry_run(folder: &TempDir, arguments: &[&str]) -> Value {
 /// A plan and its pack, in a folder of their own.
 pub struct Built {
     pub folder: TempDir,
+    programs: Programs,
 }
 
 impl Built {
+    /// For the emulator, unless the options ask for a real GPU.
     pub fn new(model: impl AsRef<Path>, options: &str) -> Self {
-        Self::with(stratac(), model, options)
+        let is_real = options.contains(REAL_GPU) || options.contains(ON_AN_H100);
+        Self::with(if is_real { Programs::Shipped } else { Programs::Emulated }, model, options)
     }
 
-    pub fn with(mut compiler: Command, model: impl AsRef<Path>, options: &str) -> Self {
-        let built = Self { folder: tempfile::tempdir().unwrap() };
+    pub fn with(programs: Programs, model: impl AsRef<Path>, options: &str) -> Self {
+        let built = Self::empty(programs);
         let path = built.path();
         let files = [model.as_ref().to_str().unwrap(), "-o", path.to_str().unwrap()];
-        build(&mut compiler, &Vec::from_iter(files.into_iter().chain(options.split_whitespace()))).succeeded();
+        let arguments = Vec::from_iter(files.into_iter().chain(options.split_whitespace()));
+        build(&mut programs.command("stratac"), &arguments).succeeded();
+        // With no GPU the compiler plans for the CPU, and the test would pass there.
+        assert!(!options.contains(REAL_GPU) || !built.plan().target.devices.is_empty(), "this machine has no GPU");
         built
+    }
+
+    pub fn empty(programs: Programs) -> Self {
+        Self { folder: tempfile::tempdir().unwrap(), programs }
     }
 
     pub fn path(&self) -> PathBuf {
@@ -112,21 +137,13 @@ impl Built {
 
     /// Tests run side by side, so each keeps to one thread.
     pub fn runtime(&self) -> Command {
-        self.runtime_of("strata-run-emulated")
-    }
-
-    pub fn runtime_of(&self, program: &str) -> Command {
-        let mut command = product(program);
+        let mut command = self.programs.command("strata-run");
         command.arg(self.path()).args(["--threads", "1"]);
         command
     }
 
     /// Leaves no logits behind unless it succeeds.
     pub fn try_score(&self, tokens: &[u32], options: &str) -> Outcome {
-        self.try_score_with("strata-run-emulated", tokens, options)
-    }
-
-    fn try_score_with(&self, program: &str, tokens: &[u32], options: &str) -> Outcome {
         let header = format!("{{'descr': '<i4', 'fortran_order': False, 'shape': ({},), }}", tokens.len());
         let header = format!("{header:<117}\n");
         let (input, output) = (self.folder.path().join("tokens.npy"), self.folder.path().join("logits.npy"));
@@ -136,23 +153,14 @@ impl Built {
         )
         .unwrap();
         _ = std::fs::remove_file(&output);
-        let outcome = run(self
-            .runtime_of(program)
-            .arg("--score")
-            .arg(input)
-            .arg("--logits")
-            .arg(&output)
-            .args(options.split_whitespace()));
+        let outcome =
+            run(self.runtime().arg("--score").arg(input).arg("--logits").arg(&output).args(options.split_whitespace()));
         assert_eq!(output.exists(), outcome.code == Some(0), "{}", outcome.stderr);
         outcome
     }
 
     pub fn score(&self, tokens: &[u32], options: &str) -> Table {
-        self.score_with("strata-run-emulated", tokens, options)
-    }
-
-    pub fn score_with(&self, program: &str, tokens: &[u32], options: &str) -> Table {
-        self.try_score_with(program, tokens, options).succeeded();
+        self.try_score(tokens, options).succeeded();
         Table::read(self.folder.path().join("logits.npy"))
     }
 
@@ -163,7 +171,7 @@ impl Built {
         found.assert_near(&expected("logits").rows(0..tokens), &MANIFEST["tolerances"][tier], &what);
     }
 
-    /// In this process, on the CPU or on emulated Ampere GPUs.
+    /// In this process. Emulated GPUs are Ampere.
     pub fn session(&self) -> Session {
         fn ampere() -> driver::Result<Arc<dyn Driver>> {
             Ok(Arc::new(EmulatedDriver::new(Options {
@@ -171,6 +179,10 @@ impl Built {
                 ..Options::default()
             })))
         }
-        Session::open(&self.path(), ampere).unwrap()
+        let open_driver = match self.programs {
+            Programs::Emulated => ampere,
+            Programs::Shipped => driver::open_cuda,
+        };
+        Session::open(&self.path(), open_driver).unwrap()
     }
 }
