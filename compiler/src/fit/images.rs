@@ -29,7 +29,7 @@ impl ImageCost {
         Some(Self {
             most_tokens: vision.most_tokens(),
             weight_bytes: weights().map(|weight| weight.bytes).sum(),
-            streamed: weights().any(|weight| plan.arenas[weight.arena as usize].place == Place::Pinned),
+            streamed: weights().any(|weight| plan.arenas[weight.arena as usize].place == Place::Host),
             scratch_bytes: scratch_ends.max().unwrap_or(0),
             host_bytes: vision.host_overhead_bytes()
                 + ports.iter().map(|port| plan.buffers[port.index()].bytes).sum::<u64>(),

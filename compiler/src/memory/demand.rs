@@ -119,7 +119,8 @@ pub(super) fn demands(graph: &Graph, lowered: &Lowered, usages: &[Usage], gpus: 
             }
             Kind::StreamedWeight { pack, index } => {
                 let (bytes, role, _) = packed(pack, index);
-                Demand { bytes, role, home: Home::Own { arena: pack.arena_name(), place: Place::Pinned } }
+                // Pinned memory is worth more to the experts, which every token reads.
+                Demand { bytes, role, home: Home::Own { arena: pack.arena_name(), place: Place::Host } }
             }
             Kind::ExpertCache { experts, slot_bytes } => Demand {
                 bytes: usages[experts.index()].bytes,

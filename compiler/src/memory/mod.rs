@@ -40,7 +40,7 @@ pub(crate) fn plan(graph: &Graph, lowered: &Lowered, target: &Target, options: &
     let usages = usage::survey(graph, lowered, options);
     let (demands, files) = demand::demands(graph, lowered, &usages, target.devices.len());
     let mut arenas = Arenas::new(demands.len());
-    let mut host_bytes = 0;
+    let mut host_bytes: u64 = 0;
     for (id, Demand { bytes, home, .. }) in demands.iter().enumerate() {
         match home {
             &Home::Own { arena, place } => arenas.append(id, arena, place, *bytes),
@@ -53,6 +53,7 @@ pub(crate) fn plan(graph: &Graph, lowered: &Lowered, target: &Target, options: &
         }
     }
     arenas.overlay_scratch(&demands, &usages);
+    let host_bytes = arenas.bytes_in(Place::Host).saturating_add(host_bytes);
 
     let mut target = target.clone();
     target.host.overhead_bytes +=

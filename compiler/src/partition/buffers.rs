@@ -33,7 +33,7 @@ pub(crate) enum Kind {
         pack: Pack,
         index: usize,
     },
-    /// A weight of the image encoder that stays in pinned memory, and is copied to scratch for each use.
+    /// A weight of the image encoder that stays in RAM, and is copied to scratch for each use.
     StreamedWeight {
         pack: Pack,
         index: usize,

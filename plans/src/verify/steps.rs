@@ -1,7 +1,7 @@
 //! Each step by itself: its queue, its action and what it declares.
 
 use super::{Scope, Verdict, VerifyError, buffer, launches, needs, offload, place};
-use crate::{Access, Action, Buffer, Mode, Place, Queue, Role, Rule, Step};
+use crate::{Access, Action, Buffer, Mode, Place, ProgramKind, Queue, Role, Rule, Step};
 
 pub(super) fn check(scope: Scope, step: &Step) -> Verdict {
     let (devices, operations) = (&scope.plan.target.devices, &scope.program.operations);
@@ -50,9 +50,12 @@ fn check_access(scope: Scope, step: &Step, access: &Access) -> Verdict {
     require!(end <= u128::from(*bytes), Bounds, "it reaches byte {end} of {name}, which has {bytes}");
 
     let place = place(scope.plan, buffer);
+    // A graph cannot copy from pageable memory, and the encoder is never one.
+    let is_upload = (scope.program.kind, &step.action, access.mode) == (ProgramKind::Encode, &Action::Copy, Mode::Read);
     let reachable = match (step.queue, place) {
         (_, Place::Pinned) | (Queue::Host, Place::Host | Place::Mapped { .. }) => true,
         (Queue::Gpu { device, .. }, Place::Gpu { device: owner }) => device == owner,
+        (_, Place::Host) if is_upload => true,
         (_, Place::Host | Place::Mapped { .. }) => matches!(step.action, Action::Experts(_)),
         _ => false,
     };

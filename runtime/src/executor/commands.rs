@@ -140,6 +140,10 @@ impl Command {
                 let bytes = extent.at(control.start, control.tokens) - skipped;
                 let transfer = from.part(skipped, bytes).transfer_to(to.part(skipped, bytes));
                 let transfer = transfer.expect("it was found when the step was prepared");
+                // The driver may wait for the stream before it copies pageable memory, and would ignore the deadline.
+                if from.device_address().is_none() {
+                    gpu_stream.finish()?;
+                }
                 // SAFETY: as for a launch.
                 unsafe { gpu_stream.enter()?.copy(gpu_stream.stream, transfer, bytes) }?;
             }

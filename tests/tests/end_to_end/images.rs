@@ -8,7 +8,7 @@ use std::process::Command;
 use std::sync::{Arc, LazyLock};
 use strata_generate::{Chat, ChatFormat, Message, Model, Role, Segment};
 use strata_image::{Image, ImageReader, Positions, is_image_row};
-use strata_plan::{Place, Plan, ProgramKind, Rule};
+use strata_plan::{BufferId, Mode, Place, Plan, ProgramKind, Rule};
 use strata_run::Session;
 
 const FOLDER: &str = "fixtures/vision";
@@ -250,9 +250,19 @@ fn a_streamed_encoder_borrows_the_expert_cache_of_two_gpus_with_a_paged_cache() 
         plan.buffers.iter().filter(|buffer| buffer.name.starts_with("v.") && buffer.name.ends_with(".weight"));
     assert!(
         weights.clone().count() > 10
-            && weights.into_iter().all(|each| plan.arenas[each.arena as usize].place == Place::Pinned)
+            && weights.into_iter().all(|each| plan.arenas[each.arena as usize].place == Place::Host)
     );
     check_against_cpu(&built, "");
+
+    assert_refused(&plan, Rule::Owner, "Host memory", |plan| {
+        let encoder = plan.programs.iter_mut().find(|program| program.kind == ProgramKind::Encode).unwrap();
+        let is_pageable = |id: BufferId| plan.arenas[plan.buffers[id.index()].arena as usize].place == Place::Host;
+        let copy = encoder.steps.iter().find(|step| step.accesses.first().is_some_and(|from| is_pageable(from.buffer)));
+        let [weight, staged] = [0, 1].map(|index| copy.unwrap().accesses[index].buffer);
+        // A kernel reads the weight in place of its copy.
+        let accesses = encoder.steps.iter_mut().flat_map(|step| &mut step.accesses);
+        accesses.filter(|each| (each.buffer, each.mode) == (staged, Mode::Read)).for_each(|each| each.buffer = weight);
+    });
 }
 
 #[test]

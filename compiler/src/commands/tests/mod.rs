@@ -1,5 +1,6 @@
 //! `fit` and `build` within one process, so that a model is opened once for many machines.
 
+mod images;
 mod properties;
 mod published;
 mod qwen_family;
@@ -13,6 +14,15 @@ use clap::Parser;
 use serde_json::Value;
 use std::path::{Path, PathBuf};
 use tempfile::TempDir;
+
+/// Gives what the tool printed.
+fn write_hollow(tool: &str, path: &Path, options: &str) -> String {
+    let mut python = std::process::Command::new("python3");
+    python.current_dir("..").args(["-m", &format!("tools.models.{tool}")]);
+    let output = python.arg(path).arg("--hollow").args(options.split_whitespace()).output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8(output.stdout).unwrap()
+}
 
 pub struct Subject {
     path: PathBuf,
@@ -29,13 +39,8 @@ impl Subject {
     /// The headers of a stand-in for the full-size model.
     pub fn standin(options: &str, draft: Option<&str>) -> Self {
         let folder = tempfile::tempdir().unwrap();
-        let mut tool = std::process::Command::new("python3");
-        tool.current_dir("..").args(["-m", "tools.models.standin"]);
-        tool.arg(folder.path()).arg("--hollow").args(options.split(' '));
-        let output = tool.output().unwrap();
-        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-        let path = Path::new(str::from_utf8(&output.stdout).unwrap().trim_end());
-        Self::new(path.into(), draft.map(|name| folder.path().join(name)), Some(folder))
+        let path = write_hollow("standin", folder.path(), options);
+        Self::new(path.trim_end().into(), draft.map(|name| folder.path().join(name)), Some(folder))
     }
 
     /// Of a flag that comes twice, the later counts.
@@ -50,7 +55,8 @@ impl Subject {
 
     pub fn fit(&self, flags: &str) -> crate::Result<Value> {
         let request = self.request(flags);
-        let differs = request.settings.draft != self.draft || request.settings.yarn.is_some();
+        let Settings { draft, yarn, vision, .. } = &request.settings;
+        let differs = *draft != self.draft || yarn.is_some() || vision.is_some();
         let reopened = differs.then(|| request.open_model()).transpose()?;
         Ok(serde_json::to_value(super::fit::report(&request, reopened.as_ref().unwrap_or(&self.model))?).unwrap())
     }
