@@ -1,6 +1,7 @@
 """Lists what clients can rely on in a server: its routes, the keys of its JSON, its events and its metrics.
 
-`python released.py PROGRAM` prints that list for a `scripted-server`. `released.txt` is the first release's.
+`python released.py PROGRAM` prints that list for a `scripted-server`. `released.txt` is that of every release so far,
+without the counts of drafts, which come only when speculation has paid.
 """
 
 import re
@@ -27,6 +28,11 @@ SETTINGS = {
     COMPLETIONS: {"logprobs": 0},
     RESPONSES: {"tools": RESPONSES_TOOLS},
     MESSAGES: {"tools": MESSAGES_TOOLS, "thinking": {"type": "adaptive"}},
+}
+QUERIES = {
+    "/tokenize": {"content": "Hi.", "with_pieces": True},
+    "/detokenize": {"tokens": [72]},
+    "/apply-template": {"messages": [{"role": "user", "content": "Hi."}]},
 }
 # What lies under these is the request's or the model's own.
 OPAQUE = {"parameters", "input", "top_logprobs"}
@@ -59,7 +65,9 @@ def surface(server):
                 note(f"POST {route} {event.get('type', 'chunk')}", event)
         note(f"POST {route} 400", server.json(route, b"{", status=400))
     note(f"POST {MESSAGES}/count_tokens", server.json(f"{MESSAGES}/count_tokens", body_for(MESSAGES, "Hi.")))
-    for route in ("/health", "/status", "/v1/models", "/v1/models/any"):
+    for route, body in QUERIES.items():
+        note(f"POST {route}", server.json(route, body))
+    for route in ("/health", "/status", "/props", "/v1/models", "/v1/models/any"):
         note(f"GET {route}", server.json(route))
     for route in ("/", "/page.css", "/page.js"):
         with server.open(route) as response:

@@ -1,16 +1,19 @@
-//! Programs that were written against a release keep working. The lists were taken from that release's own output.
+//! Programs that were written against a release keep working. Each release's list was taken from its own output, and has
+//! what that release added.
 
 use crate::stored::{copy_up_to, unpack};
 use crate::support::*;
 use serde_json::Value;
 use std::process::Command;
 
-const INTERFACE: &str = "fixtures/stored/interface-0.1.0.json";
+const RELEASES: [&str; 2] = ["0.1.0", "0.2.0"];
 
 /// Each command line, with the words that are listed for it.
 fn listed(part: &str) -> Vec<(String, Vec<String>)> {
     let words = |list: &Value| list.as_str().unwrap().split_whitespace().map(String::from).collect();
-    json(INTERFACE)[part].as_object().unwrap().iter().map(|(line, list)| (line.clone(), words(list))).collect()
+    let releases = RELEASES.map(|release| json(&format!("fixtures/stored/interface-{release}.json")));
+    let lines = releases.iter().flat_map(|release| release[part].as_object().unwrap());
+    lines.map(|(line, list)| (line.clone(), words(list))).collect()
 }
 
 fn command(line: &str) -> Command {
