@@ -1,15 +1,17 @@
 //! What a plan needs of its runtime, by name, so that an older runtime can say which it lacks.
 
 use crate::op::Op;
-use crate::{Plan, ProgramKind};
+use crate::{Action, ExpertStep, Plan, ProgramKind, Step};
 use std::collections::BTreeSet;
 
 type IsNeeded = fn(&Plan) -> bool;
 
-const FEATURES: [(&str, IsNeeded); 6] = [
+const FEATURES: [(&str, IsNeeded); 8] = [
     ("cuda", |plan| !plan.target.devices.is_empty()),
     ("sequences", |plan| plan.model.sequences > 1),
     ("expert-offload", |plan| plan.offloaded_experts().next().is_some()),
+    ("expert-prefetch", |plan| steps(plan).filter_map(Step::expert_accesses).any(|each| each.prefetch.is_some())),
+    ("cpu-prefill-share", |plan| steps(plan).any(|step| step.action == Action::Experts(ExpertStep::Share))),
     ("paged-kv", |plan| {
         let mut operations = plan.programs.iter().flat_map(|program| &program.operations);
         operations.any(|each| matches!(&each.op, Op::Attention(attention) if attention.paging.is_some()))
@@ -17,6 +19,10 @@ const FEATURES: [(&str, IsNeeded); 6] = [
     ("pipeline-parallel", |plan| plan.programs.iter().any(|program| !program.stages.is_empty())),
     ("peer-gpu", |plan| has_program(plan, ProgramKind::Peer)),
 ];
+
+fn steps(plan: &Plan) -> impl Iterator<Item = &Step> {
+    plan.programs.iter().flat_map(|program| &program.steps)
+}
 
 fn has_program(plan: &Plan, kind: ProgramKind) -> bool {
     plan.programs.iter().any(|program| program.kind == kind)

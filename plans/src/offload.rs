@@ -1,5 +1,6 @@
 //! Routed experts that live on the host, with copies of some in a GPU's [`crate::Role::Slots`].
 
+use crate::op::Routed;
 use crate::{Access, Action, BufferId, Place, Plan, Program, Role, Step};
 
 /// Work that the host does at its place in a GPU's queue, for one layer. Only the host knows what the slots hold.
@@ -10,12 +11,16 @@ use crate::{Access, Action, BufferId, Place, Plan, Program, Role, Step};
 pub enum ExpertStep {
     /// In a decode step: answers the request that the launch ahead has left in a [`Mailbox`].
     /// The graph runs on meanwhile, and the launches that need the answer wait for it themselves.
+    /// Two more accesses, a [`Prefetch`], let it start to bring the next layer's experts.
     Serve,
     /// In a chunk: may start to fill a staging buffer, which has a place for each expert of the group.
     Fetch,
     /// In a chunk: completes the staging buffer of this layer's oldest open `Fetch`, as far as the u32 experts in a
     /// fourth access, the chunk's picks, need it.
     Stage,
+    /// In a chunk, ahead of a layer's first `Stage`: keeps some of the picks, a fourth access, for the CPU, and lists them
+    /// in a [`Handover`]. The layer's `Stage` steps compute them, and the last leaves their results there.
+    Share,
 }
 
 /// The accesses of a step for experts, by name.
@@ -23,24 +28,35 @@ pub enum ExpertStep {
 pub struct ExpertAccesses<'a> {
     pub experts: &'a Access,
     pub slots: &'a Access,
-    /// The mailbox, or in a chunk the staging buffer.
+    /// The mailbox, the staging buffer or the handover.
     pub buffer: &'a Access,
-    /// Only for [`ExpertStep::Stage`].
+    /// Only for [`ExpertStep::Stage`] and [`ExpertStep::Share`].
     pub picks: Option<&'a Access>,
+    pub prefetch: Option<Prefetch<'a>>,
+}
+
+/// The next layer's router has seen this layer's input, and so mostly knows its own picks already.
+#[derive(Clone, Copy, Debug)]
+pub struct Prefetch<'a> {
+    /// u32 `[T][used]` in pinned memory, best first, written before the doorbell rings.
+    pub predicted: &'a Access,
+    /// The next layer's. Copies into them may be under way until that layer is served.
+    pub slots: &'a Access,
 }
 
 impl Step {
     /// `None` unless it is a step for experts, with the accesses that its kind has.
     pub fn expert_accesses(&self) -> Option<ExpertAccesses<'_>> {
-        match (&self.action, self.accesses.as_slice()) {
-            (Action::Experts(ExpertStep::Serve | ExpertStep::Fetch), [experts, slots, buffer]) => {
-                Some(ExpertAccesses { experts, slots, buffer, picks: None })
-            }
-            (Action::Experts(ExpertStep::Stage), [experts, slots, buffer, picks]) => {
-                Some(ExpertAccesses { experts, slots, buffer, picks: Some(picks) })
-            }
-            _ => None,
-        }
+        let (Action::Experts(kind), [experts, slots, buffer, more @ ..]) = (&self.action, &*self.accesses) else {
+            return None;
+        };
+        let (picks, prefetch) = match (kind, more) {
+            (ExpertStep::Serve | ExpertStep::Fetch, []) => (None, None),
+            (ExpertStep::Serve, [predicted, slots]) => (None, Some(Prefetch { predicted, slots })),
+            (ExpertStep::Stage | ExpertStep::Share, [picks]) => (Some(picks), None),
+            _ => return None,
+        };
+        Some(ExpertAccesses { experts, slots, buffer, picks, prefetch })
     }
 }
 
@@ -98,6 +114,65 @@ impl Mailbox {
 
     const fn values(self) -> u64 {
         Self::ROWS as u64 * self.width as u64
+    }
+}
+
+/// Pinned memory through which the CPU takes some of a chunk's picks, one layer at a time. Offsets are in bytes.
+///
+/// The host lists the picks and flags their experts. The GPU then copies each one's input here and leaves those experts
+/// out. After the layer's last group it takes the results.
+#[derive(Clone, Copy, Debug)]
+pub struct Handover {
+    pub experts: u32,
+    /// Room for so many picks.
+    pub rows: u32,
+    /// Values in an input and in a result.
+    pub width: u32,
+}
+
+impl Handover {
+    /// The CPU takes the experts that fewest tokens use, and so seldom gets further.
+    const MOST_ROWS: u32 = 512;
+    /// It computes so many picks between two looks at the link.
+    pub const BATCH: u32 = 16;
+
+    /// u32: how many picks are listed.
+    pub const COUNT: u64 = 0;
+    /// u32 `[experts]`: not 0 for one whose picks are all listed.
+    pub const FLAGS: u64 = 16;
+
+    pub fn new(routed: &Routed, chunk: u32) -> Self {
+        Self { experts: routed.router.shape.rows, rows: chunk.min(Self::MOST_ROWS), width: routed.gate.columns }
+    }
+
+    /// u32 `[rows]`, each `token * used + rank`.
+    pub const fn picks(self) -> u64 {
+        Self::FLAGS + 4 * self.experts as u64
+    }
+
+    /// f16 `[rows][width]`.
+    pub const fn inputs(self) -> u64 {
+        (self.picks() + 4 * self.rows as u64).next_multiple_of(128)
+    }
+
+    /// f32 `[rows][width]`, before the router's weights.
+    pub const fn results(self) -> u64 {
+        self.inputs() + 2 * self.rows as u64 * self.width as u64
+    }
+
+    pub const fn bytes(self) -> u64 {
+        self.results() + 4 * self.rows as u64 * self.width as u64
+    }
+}
+
+impl Action {
+    /// If the CPU computes some of the step's operation, the most rows that it takes at a time.
+    pub fn rows_on_cpu(&self, capacity: u32) -> Option<u32> {
+        match self {
+            Self::Host | Self::Experts(ExpertStep::Serve) => Some(capacity),
+            Self::Experts(ExpertStep::Share) => Some(Handover::BATCH),
+            _ => None,
+        }
     }
 }
 

@@ -4,7 +4,7 @@ use crate::memory::{Memory, Region};
 use crate::{Error, Result};
 use strata_cpu::{self as cpu, Cpu, ExpertJob, InstructionSet};
 use strata_plan::op::{Op, Routed};
-use strata_plan::{Access, Action, ExpertStep, Plan, Precision, Program, ProgramKind, RowTable};
+use strata_plan::{Access, Plan, Precision, Program, ProgramKind, RowTable};
 
 #[derive(Clone, Copy, Debug)]
 pub struct CpuOptions {
@@ -31,11 +31,9 @@ impl Processor {
 
     pub fn for_host_steps(plan: &Plan, options: CpuOptions) -> Result<Self> {
         let workspaces = plan.programs.iter().flat_map(|program| {
-            let on_cpu = |action: &Action| matches!(action, Action::Host | Action::Experts(ExpertStep::Serve));
-            let operations =
-                program.steps.iter().filter(move |step| on_cpu(&step.action)).filter_map(|step| step.operation);
-            operations.map(|index| {
-                cpu::workspace_bytes(&program.operations[index as usize].op, program.capacity, plan.model.context)
+            program.steps.iter().filter_map(|step| {
+                let (index, rows) = step.operation.zip(step.action.rows_on_cpu(program.capacity))?;
+                Some(cpu::workspace_bytes(&program.operations[index as usize].op, rows, plan.model.context))
             })
         });
         Ok(Self::new(options, plan.target.precision, workspaces.max().unwrap_or(0))?.beside(plan))

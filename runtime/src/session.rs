@@ -20,6 +20,8 @@ use strata_plan::{ProgramKind, Role, RowLimits, Vision};
 
 /// On a GPU, a chunk of a few tokens takes about as long as this many decode steps: its GEMMs leave the card idle.
 const STEPS_PER_CHUNK: usize = 12;
+/// With offloaded experts the misses take the time, and a chunk pays for each only once.
+const OFFLOADED_STEPS_PER_CHUNK: usize = 3;
 
 pub struct Session {
     pub executor: Executor,
@@ -271,7 +273,11 @@ impl Model for Session {
     fn prefill(&mut self, sequence: u32, tokens: &[u32]) -> Result<(), Fault> {
         let (chunk, rows) = (self.capacities.chunk as usize, self.capacities.rows_per_sequence as usize);
         // A decode step also computes logits, which on a CPU is never worth it.
-        let most_by_steps = if self.executor.gpus.cards.is_empty() { 0 } else { STEPS_PER_CHUNK * rows };
+        let most_by_steps = match () {
+            _ if self.executor.gpus.cards.is_empty() => 0,
+            _ if self.executor.offload.is_empty() => STEPS_PER_CHUNK * rows,
+            _ => OFFLOADED_STEPS_PER_CHUNK * rows,
+        };
         for piece in tokens.chunks(chunk.max(1)) {
             if piece.len() > most_by_steps {
                 self.chunk_of(sequence, piece)?;

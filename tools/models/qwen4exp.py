@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from tools.models.gguf_file import Keys
 from tools.models.quantisations import Pick, type_picker
-from tools.models.tokenizer import end_of_text, tokenizer_keys
+from tools.models.tokenizer import SAMPLING_KEYS, end_of_text, tokenizer_keys
 from tools.models.weights import BLOCK_GAIN, Tensor, norm, router, uniform
 
 PLE_HEAD_ROWS = [3, 23, 33, 47, 59, 63, 69, 77, 81, 93, 107, 147, 153, 159, 161, 171]  # added to --ple-rows
@@ -153,13 +153,7 @@ def model_keys(name: str, size: Sizes, extra: Keys) -> Keys:
         "hyper_connection.count": size.streams,
         "hyper_connection.low_rank": size.rank,
     } | extra
-    general = {
-        "general.architecture": "qwen4exp",
-        "general.name": name,
-        "general.sampling.temp": 1.0,
-        "general.sampling.top_p": 0.95,
-        "general.sampling.top_k": np.int32(20),
-    }
+    general = {"general.architecture": "qwen4exp", "general.name": name} | SAMPLING_KEYS
     return general | {"qwen4exp." + k: v for k, v in keys.items()} | tokenizer_keys(size.vocabulary)
 
 

@@ -27,6 +27,7 @@ from tools.models import qwen3
 from tools.models.gguf_file import write
 from tools.models.quantisations import CUTS, EXPERTS, TIERS, q4_k_m, with_commonest_types
 from tools.models.qwen4exp import Sizes, draft_block, draft_keys, model_keys, ngram_table, trunk
+from tools.models.tokenizer import SAMPLING_KEYS
 from tools.models.weights import BLOCK_GAIN, Tensor
 
 FLASH_NEXT = "qwen3.8-flash-next"
@@ -80,7 +81,8 @@ def write_q4_k_m(args: argparse.Namespace) -> str:
     size = replace(size, layers=args.layers or size.layers, experts=size.experts and (args.experts or size.experts))
     model = qwen3.Model(f"Stand-in {args.model}", size, lambda role, at: q4_k_m(role, at, size.layers), BLOCK_GAIN)
     path = os.path.join(args.folder, f"standin-{args.model}-q4_k_m.gguf")
-    write(path, model.keys(draft=args.mtp), [*model.trunk(), *(model.draft_block() if args.mtp else [])], args.hollow)
+    keys = model.keys(draft=args.mtp) | SAMPLING_KEYS
+    write(path, keys, [*model.trunk(), *(model.draft_block() if args.mtp else [])], args.hollow)
     return path
 
 

@@ -16,6 +16,12 @@ TEMPLATE = (
 )
 # By their distance from <|endoftext|>, in a vocabulary that goes on so far.
 IMAGE_TOKENS = {9: "<|vision_start|>", 10: "<|vision_end|>", 12: "<|image_pad|>"}
+# As Qwen publishes them. Without a top k, the flat logits of random weights would make the sampler sort them all.
+SAMPLING_KEYS: Keys = {
+    "general.sampling.temp": 1.0,
+    "general.sampling.top_p": 0.95,
+    "general.sampling.top_k": np.int32(20),
+}
 
 
 def end_of_text(vocabulary: int, images: bool = False) -> int:

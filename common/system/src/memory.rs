@@ -5,6 +5,7 @@ use memmap2::{Mmap, MmapMut};
 use std::fs::File;
 use std::io;
 use std::ops::{Deref, DerefMut, Range};
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 pub(crate) const HUGE_PAGE_BYTES: usize = 2 << 20;
 
@@ -51,6 +52,23 @@ impl DerefMut for Pages {
 /// It is a hint that changes no byte, so any address will do.
 pub fn will_need(addresses: impl IntoIterator<Item = Range<usize>>) {
     os::will_need(addresses.into_iter().filter(|range| !range.is_empty()));
+}
+
+/// Runs `read`, which touches these scattered addresses of a mapped file. The hint costs more than reading them from
+/// the file cache does, so it is given only for a while after a read has had to wait for the disk.
+pub fn read_scattered(addresses: impl IntoIterator<Item = Range<usize>>, read: impl FnOnce()) {
+    const HINTS_AFTER_A_WAIT: u32 = 1024;
+    static HINTS_LEFT: AtomicU32 = AtomicU32::new(0);
+
+    let is_due = HINTS_LEFT.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1)).is_ok();
+    let waits = if is_due { None } else { os::disk_waits() };
+    if waits.is_none() {
+        will_need(addresses);
+    }
+    read();
+    if waits.is_some() && waits != os::disk_waits() {
+        HINTS_LEFT.store(HINTS_AFTER_A_WAIT, Relaxed);
+    }
 }
 
 /// A whole file, mapped read-only.

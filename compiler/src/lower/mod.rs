@@ -13,7 +13,7 @@ use std::ops::Range;
 use strata_cpu as cpu;
 use strata_cuda::{self as cuda, KernelSource, Pass, Unsupported};
 use strata_plan::op::{Attention, Op, Paging};
-use strata_plan::{Access, Action, BufferId, ExpertStep, Extent, Mode, Operation, ProgramKind, Queue, Target};
+use strata_plan::{Access, Action, BufferId, Extent, Mode, Operation, ProgramKind, Queue, Target};
 use strata_quant::accesses;
 use stream::{Kernels, Stream, Work};
 
@@ -122,7 +122,13 @@ pub(crate) fn lower(model: &Model, partition: Partition, target: &Target, option
 
 fn compute(stream: &mut Stream, stage: &Stage, operations: &[Operation]) -> Result<(), Unsupported> {
     let (mut work, pass) = (Vec::new(), stream.pass);
-    for (index, &site) in stage.operations.clone().zip(&stage.sites) {
+    let sites = stage.operations.clone().zip(&stage.sites);
+    let mut offloaded = sites.clone().filter_map(|(index, site)| match *site {
+        Site::Offloaded { cache, .. } => Some((operations[index].op.routed()?, cache)),
+        _ => None,
+    });
+    offloaded.next();
+    for (index, &site) in sites {
         let (Operation { layer, op, .. }, index) = (&operations[index], Some(index as u32));
         let prefix = layer.map_or_else(String::new, |layer| format!("blk.{layer}."));
         match site {
@@ -132,8 +138,8 @@ fn compute(stream: &mut Stream, stage: &Stage, operations: &[Operation]) -> Resu
                 let copy = Work::copy(index, output, on_gpu, written.extent);
                 work.extend([Work::Other(index, Action::Host, accesses), copy]);
             }
-            Site::Offloaded { cache, mailbox } => {
-                work.extend(offload::feed_forward(stream, index, op, (cache, mailbox), &prefix)?);
+            Site::Offloaded { cache, ports } => {
+                work.extend(offload::feed_forward(stream, index, op, (cache, ports), offloaded.next(), &prefix)?);
             }
             Site::Encoder => work.extend(encoder::lower(stream, index, op)?),
             Site::Gpu => {
@@ -171,11 +177,11 @@ fn on_the_host(work: Work) -> Step {
 fn cpu_workspace_bytes(model: &Model, programs: &[Program], context: u32) -> Result<u64> {
     let mut most = 0;
     for program in programs {
-        let on_cpu = |step: &&Step| matches!(step.action, Action::Host | Action::Experts(ExpertStep::Serve));
-        for index in program.steps.iter().filter(on_cpu).filter_map(|step| step.operation) {
+        let on_cpu = |step: &Step| step.operation.zip(step.action.rows_on_cpu(program.capacity));
+        for (index, rows) in program.steps.iter().filter_map(on_cpu) {
             let Operation { name, op, .. } = &program.operations[index as usize];
             cpu::check(op).map_err(|cause| model.file.error(format!("its {name} is not supported: {cause}")))?;
-            most = most.max(cpu::workspace_bytes(op, program.capacity, context));
+            most = most.max(cpu::workspace_bytes(op, rows, context));
         }
     }
     Ok(most)

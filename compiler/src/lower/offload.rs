@@ -1,11 +1,12 @@
 //! The steps of layers whose routed experts live on the host.
 
 use super::stream::{Stream, Work};
+use crate::partition::ExpertPorts;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
-use strata_cuda::{self as cuda, ExpertSource, StagedExperts, Unsupported};
-use strata_plan::op::{FeedForward, Op};
-use strata_plan::{Access, Action, BufferId, ExpertStep, Extent, Mailbox, Mode};
+use strata_cuda::{self as cuda, ExpertSource, Prediction, StagedExperts, Unsupported};
+use strata_plan::op::{FeedForward, Op, Routed};
+use strata_plan::{Access, Action, BufferId, ExpertStep, Extent, Handover, Mailbox, Mode};
 use strata_quant::layout::expert_bytes;
 
 /// A chunk computes with one staging buffer while the others are filled.
@@ -15,11 +16,13 @@ const STAGING_BYTES_PER_TOKEN: u64 = 32 << 10;
 /// For one layer. Each group takes two launches, which few experts would not fill.
 const MOST_GROUPS: u64 = 16;
 
+/// `next` is the next such layer on this GPU, with its cache.
 pub(super) fn feed_forward(
     stream: &mut Stream,
     operation: Option<u32>,
     op: &Op,
-    (cache, mailbox): (BufferId, BufferId),
+    (cache, ExpertPorts { mailbox, predicted, handover }): (BufferId, ExpertPorts),
+    next: Option<(&Routed, BufferId)>,
     prefix: &str,
 ) -> Result<Vec<Work>, Unsupported> {
     let Op::FeedForward(op @ FeedForward { routed: Some(routed), .. }) = op else {
@@ -34,27 +37,40 @@ pub(super) fn feed_forward(
     let all = weights(&(0..count));
     let cached = Access { buffer: cache, ..all };
     let groups: Vec<_>;
-    let (kind, source, host_accesses) = if pass.prefill {
+    let (source, host_steps) = if pass.prefill {
         let stage = |experts: Range<u32>| {
             let name = format!("{prefix}staged experts {} to {}", experts.start, experts.end - 1);
             StagedExperts { experts, buffer: stream.scratch(name) }
         };
         groups = staging_groups(count, expert_bytes, pass.capacity).map(stage).collect();
         let chosen = access(routed.chosen, Mode::Read, Extent::per_token(4 * routed.used));
-        let accesses = |group: &StagedExperts| {
+        let stage = |group: &StagedExperts| {
             let weights = weights(&group.experts);
-            vec![weights, cached, access(group.buffer, Mode::Update, weights.extent), chosen]
+            (ExpertStep::Stage, vec![weights, cached, access(group.buffer, Mode::Update, weights.extent), chosen])
         };
-        (ExpertStep::Stage, ExpertSource::Staged(&groups), groups.iter().map(accesses).collect())
+        let picks = access(handover, Mode::Update, Extent::fixed(Handover::new(routed, pass.capacity).bytes()));
+        let share = (ExpertStep::Share, vec![all, cached, picks, chosen]);
+        (
+            ExpertSource::Staged { groups: &groups, handover },
+            [share].into_iter().chain(groups.iter().map(stage)).collect(),
+        )
     } else {
         let request = access(mailbox, Mode::Update, Extent::fixed(Mailbox { width: routed.gate.columns }.bytes()));
-        (ExpertStep::Serve, ExpertSource::Served { slots: cache, mailbox }, vec![vec![all, cached, request]])
+        let routing = |routed: &Routed| (routed.router.shape.rows, routed.router.shape.columns, routed.used);
+        let next = next.filter(|(next, _)| routing(next) == routing(routed));
+        let prefetch = next.into_iter().flat_map(|(_, slots)| {
+            let picks = Extent::fixed((4 * pass.capacity * routed.used).into());
+            [access(predicted, Mode::Read, picks), Access { buffer: slots, mode: Mode::Update, ..all }]
+        });
+        let prediction = next.map(|(next, _)| Prediction { router: next.router, picks: predicted });
+        let serve = (ExpertStep::Serve, [all, cached, request].into_iter().chain(prefetch).collect());
+        (ExpertSource::Served { slots: cache, mailbox, prediction }, vec![serve])
     };
     let scratch = &mut |name: &str| stream.scratch([prefix, name].concat());
-    let (mut work, mut host_accesses) = (Vec::new(), host_accesses.into_iter());
+    let (mut work, mut host_steps) = (Vec::new(), host_steps.into_iter());
     for calls in cuda::lower_offloaded(op, routed, source, &pass, scratch)? {
         work.extend(calls.into_iter().map(|call| Work::Launch(operation, call)));
-        work.extend(host_accesses.next().map(|accesses| Work::Other(operation, Action::Experts(kind), accesses)));
+        work.extend(host_steps.next().map(|(kind, accesses)| Work::Other(operation, Action::Experts(kind), accesses)));
     }
     Ok(work)
 }

@@ -8,7 +8,7 @@ mod placement;
 mod split;
 
 pub(crate) use buffers::{Buffer, Buffers, Kind};
-pub(crate) use offload::Peer;
+pub(crate) use offload::{ExpertPorts, Peer};
 pub use placement::Placement;
 pub(crate) use split::Transfer;
 
@@ -60,7 +60,7 @@ pub(crate) enum Site {
     /// On the GPU, with its routed experts on the host.
     Offloaded {
         cache: BufferId,
-        mailbox: BufferId,
+        ports: ExpertPorts,
     },
 }
 

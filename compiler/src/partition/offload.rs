@@ -16,18 +16,26 @@ pub(crate) struct Peer {
     pub layers: Vec<(u32, Routed)>,
 }
 
+/// The pinned buffers through which one GPU and the host deal with each other.
+#[derive(Clone, Copy)]
+pub(crate) struct ExpertPorts {
+    pub mailbox: BufferId,
+    pub predicted: BufferId,
+    pub handover: BufferId,
+}
+
 /// The buffers that all programs share.
 pub(super) struct ExpertCaches<'a> {
     devices: &'a [u32],
     /// By the weight that they hold copies of.
     caches: BTreeMap<BufferId, BufferId>,
     /// By device.
-    mailboxes: BTreeMap<u32, BufferId>,
+    ports: BTreeMap<u32, ExpertPorts>,
 }
 
 impl<'a> ExpertCaches<'a> {
     pub fn new(placement: &'a Placement) -> Self {
-        Self { devices: &placement.offloading, caches: BTreeMap::new(), mailboxes: BTreeMap::new() }
+        Self { devices: &placement.offloading, caches: BTreeMap::new(), ports: BTreeMap::new() }
     }
 
     pub fn site(&mut self, buffers: &mut Buffers, operation: &Operation, device: u32) -> Result<Site> {
@@ -43,8 +51,12 @@ impl<'a> ExpertCaches<'a> {
         let cache =
             || buffers.add(format!("blk.{layer}.expert slots"), Kind::ExpertCache { experts, slot_bytes }, device);
         let cache = *self.caches.entry(experts).or_insert_with(cache);
-        let mailbox = || buffers.add("expert mailbox".into(), Storage::Port, device);
-        Ok(Site::Offloaded { cache, mailbox: *self.mailboxes.entry(device).or_insert_with(mailbox) })
+        let ports = || {
+            let names = ["expert mailbox", "predicted picks", "expert handover"];
+            let [mailbox, predicted, handover] = names.map(|name| buffers.add(name.into(), Storage::Port, device));
+            ExpertPorts { mailbox, predicted, handover }
+        };
+        Ok(Site::Offloaded { cache, ports: *self.ports.entry(device).or_insert_with(ports) })
     }
 
     /// Marks the tables that are only looked up, on the GPUs that have a cache. One that is also the LM head is read whole.
@@ -60,7 +72,7 @@ impl<'a> ExpertCaches<'a> {
         }
         for &table in looked_up.difference(&read_whole) {
             let table = &mut buffers[table];
-            if let Some((pack, index)) = table.kind.packed().filter(|_| self.mailboxes.contains_key(&table.device)) {
+            if let Some((pack, index)) = table.kind.packed().filter(|_| self.ports.contains_key(&table.device)) {
                 table.kind = Kind::Embeddings { pack, index };
             }
         }

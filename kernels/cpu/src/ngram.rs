@@ -64,19 +64,20 @@ fn gather(op: &NgramGather, run: Run) -> Result<(), Fault> {
         let first = run.position + task.index * tokens;
         let positions = first..first + output.len() / (heads * width);
         // The table is seldom all in RAM.
-        strata_system::will_need(table_rows(op, table.as_ptr().addr(), history, positions.clone()));
-        for (output, position) in output.chunks_mut(heads * width).zip(positions) {
-            let stored = |head| row(table, row_bytes as usize, table_row(op, head, &history[..=position]) as usize);
-            op.heads.iter().for_each(|head| prefetch(set, stored(head)));
-            for (head, output) in op.heads.iter().zip(output.chunks_mut(width)) {
-                for (blocks, output) in stored(head).chunks(piece_bytes as usize).zip(output.chunks_mut(PIECE)) {
-                    let floats = &mut floats[..output.len()];
-                    decode_gguf(op.format, blocks, floats);
-                    scale.iter().for_each(|&scale| vector::scale(floats, scale));
-                    vector::narrow(set, floats, output);
+        strata_system::read_scattered(table_rows(op, table.as_ptr().addr(), history, positions.clone()), || {
+            for (output, position) in output.chunks_mut(heads * width).zip(positions) {
+                let stored = |head| row(table, row_bytes as usize, table_row(op, head, &history[..=position]) as usize);
+                op.heads.iter().for_each(|head| prefetch(set, stored(head)));
+                for (head, output) in op.heads.iter().zip(output.chunks_mut(width)) {
+                    for (blocks, output) in stored(head).chunks(piece_bytes as usize).zip(output.chunks_mut(PIECE)) {
+                        let floats = &mut floats[..output.len()];
+                        decode_gguf(op.format, blocks, floats);
+                        scale.iter().for_each(|&scale| vector::scale(floats, scale));
+                        vector::narrow(set, floats, output);
+                    }
                 }
             }
-        }
+        });
     });
     Ok(())
 }

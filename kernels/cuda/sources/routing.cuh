@@ -21,13 +21,13 @@ struct Choice {
 
 // Lane `rank` gets the expert of that rank, for the first USED ranks.
 // Only logits that reach the USED-th best of the lanes' own best can win, and those are usually a dozen.
-DEVICE Choice choose_experts(Memory& memory, u32 token) {
+DEVICE Choice choose_experts(Memory& memory, u32 token, u32 argument = ROUTER_LOGITS) {
     constexpr u32 HELD = divide_up(EXPERTS, 32);
     u64* winners = shared_at<u64>(ROUTING_AT) + warp() * ROUTING_WORDS;
     float* bests = (float*)(winners + 32);
     u32* count = (u32*)(bests + 32);
     u64* candidates = winners + CANDIDATES_START;
-    const auto logit_of = [&](u32 expert) { return memory.load<float>(ROUTER_LOGITS, token * EXPERTS + expert); };
+    const auto logit_of = [&](u32 expert) { return memory.load<float>(argument, token * EXPERTS + expert); };
     float logits[HELD], largest[2] = {LOWEST, LOWEST};
     UNROLL for (u32 i = 0; i < HELD; ++i) {
         logits[i] = 32 * i + lane() < EXPERTS ? logit_of(32 * i + lane()) : LOWEST;

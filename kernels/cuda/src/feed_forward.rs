@@ -3,16 +3,16 @@
 use super::kernel::{Kernel, product_flops};
 use super::lowering::Lowering;
 use super::matmul::{self, ROUTED_SCALE, SwiGlu, gemm_kernel};
-use super::offload::{Exchange, StagedExperts};
+use super::offload::{Exchange, StagedExperts, Staging};
 use super::tuning::{GemmConfig, GemvConfig};
 use super::{Call, Calls, Lower, Unsupported, require, require_at_most, require_multiple};
 use strata_plan::op::{FeedForward, Projection, Routed};
-use strata_plan::{BufferId, Count, Extent, MAX_USED_EXPERTS, Mode};
+use strata_plan::{BufferId, Count, Extent, Handover, MAX_USED_EXPERTS, Mode};
 use strata_quant::layout::{expert_bytes, matrix_bytes, tiles};
 
 /// With an `exchange`, the operation's experts are a decode step's slots.
-/// A prefill chunk finds them in `staged`, if there are any.
-pub fn lower(lowering: &mut Lowering, op: &FeedForward, exchange: Option<Exchange>, staged: &[StagedExperts]) -> Calls {
+/// With `staging`, a prefill chunk finds them in its groups.
+pub fn lower(lowering: &mut Lowering, op: &FeedForward, exchange: Option<Exchange>, staging: Option<Staging>) -> Calls {
     require_multiple("the residual's width", op.update.residual.width, 32)?;
     let swiglu = op.dense.as_ref().map(|dense| SwiGlu {
         gate: dense.gate,
@@ -46,7 +46,7 @@ pub fn lower(lowering: &mut Lowering, op: &FeedForward, exchange: Option<Exchang
         weights: lowering.scratch("expert weights", Extent::per_token(4 * routed.used)),
         hidden: lowering.scratch("expert hidden", Extent::per_token(2 * routed.used * routed.gate.rows)),
     };
-    if lowering.pass.prefill { experts.prefill(lowering, staged) } else { experts.decode(lowering, exchange) }
+    if lowering.pass.prefill { experts.prefill(lowering, staging) } else { experts.decode(lowering, exchange) }
 }
 
 /// A decode step's routed experts alone, for assignments that were made elsewhere.
@@ -112,16 +112,16 @@ impl Experts<'_> {
     fn decode(&self, lowering: &Lowering, exchange: Option<Exchange>) -> Calls {
         let &Self { op, routed, .. } = self;
         let used = routed.used;
-        let small: Vec<_> = [self.router].into_iter().chain(self.dense_gate).collect();
+        let next_router = exchange.and_then(|exchange| exchange.predicted).map(|(router, _)| router);
+        let small: Vec<_> = [self.router].into_iter().chain(next_router).chain(self.dense_gate).collect();
         let route = matmul::gemv(lowering, op.input, &small, self.swiglu, 1.0, 1)?;
 
         let slots = exchange.map_or(routed.chosen, |exchange| exchange.slots);
         let routes_apart = exchange.is_some() || lowering.pass.capacity > 1;
         let [gate_up, sum] = self.expert_gemvs(lowering, slots, routes_apart)?;
         if let Some(exchange) = exchange {
-            let warps = lowering.pass.capacity;
-            let post =
-                exchange.post(lowering, op, |k| self.choosing(self.sizes(k).routing_room(self.count(), warps)))?;
+            let post = exchange
+                .post(lowering, op, |k, warps| self.choosing(self.sizes(k).routing_room(self.count(), warps)))?;
             let (pull, collect) = (exchange.pull(lowering, routed)?, exchange.collect(lowering, op, used)?);
             return Ok(vec![route, post, pull, gate_up, sum, collect]);
         }
@@ -191,7 +191,7 @@ impl Experts<'_> {
         Ok([gate_up, sum])
     }
 
-    fn prefill(&self, lowering: &mut Lowering, staged: &[StagedExperts]) -> Calls {
+    fn prefill(&self, lowering: &mut Lowering, staging: Option<Staging>) -> Calls {
         let &Self { op, routed, .. } = self;
         let Routed { gate, up, down, used, .. } = *routed;
         let (up_config, down_config) = (lowering.tuning.expert_gemm(&[gate, up]), lowering.tuning.expert_gemm(&[down]));
@@ -200,7 +200,7 @@ impl Experts<'_> {
         let batches = lowering
             .scratch("expert batches", Extent::fixed(16 * most_batches(self.count()).at(lowering.pass.capacity)));
         let whole = [StagedExperts { experts: 0..self.count(), buffer: routed.experts }];
-        let groups = if staged.is_empty() { &whole } else { staged };
+        let groups = staging.map_or(&whole[..], |staging| staging.groups);
         let first_batches = (groups.len() > 1)
             .then(|| lowering.scratch("first batch of each expert", Extent::fixed(4 * u64::from(self.count()))));
         let order = lowering.scratch("picks by expert", Extent::per_token(4 * used));
@@ -218,6 +218,7 @@ impl Experts<'_> {
         let small: Vec<_> = [self.router].into_iter().chain(self.dense_gate).collect();
         let mut calls = matmul::linear(lowering, op.input, &small, 1.0, 1)?;
         calls.push(self.route(lowering)?);
+        calls.extend(staging.map(|staging| staging.hand_over(lowering, op.input, used)).transpose()?);
         calls.push(
             self.sizes(lowering.kernel("group", "prefill/group", 1024))
                 .constant("TOKENS", up_config.tokens)
@@ -225,6 +226,9 @@ impl Experts<'_> {
                 .write("BATCHES", batches)
                 .write("FIRST_BATCHES", first_batches)
                 .write("ORDER", order)
+                .read("HANDOVER", staging.map(|staging| staging.handover))
+                .constant("FLAGS_AT", Handover::FLAGS)
+                .streams(Extent::per_token(8 * used))
                 .shared("COUNTS", 4 * self.count().next_multiple_of(1024))
                 .shared("ROOM", 4 * 64)
                 .call([1, 1, 1])?,
@@ -264,6 +268,7 @@ impl Experts<'_> {
                 .launch(tiles(down).div_ceil(2 * down_config.warps), most_batches(count), 1)?;
             calls.extend([gate_up, linear].map(|call| Call { flops_per_token: share(call.flops_per_token), ..call }));
         }
+        calls.extend(staging.map(|staging| staging.take_back(lowering, [self.weights, results], used)).transpose()?);
         if let Some((swiglu, product)) = dense {
             calls.push(matmul::gemm_swiglu(lowering, op.input, swiglu)?);
             calls.push(matmul::gemm(lowering, swiglu.output, product, 1.0, 1)?);
@@ -277,6 +282,6 @@ impl Experts<'_> {
 
 impl Lower for FeedForward {
     fn lower(&self, lowering: &mut Lowering) -> Calls {
-        lower(lowering, self, None, &[])
+        lower(lowering, self, None, None)
     }
 }

@@ -23,7 +23,7 @@ mod tuning;
 mod watchdog;
 
 pub use attention::attending_seconds;
-pub use offload::{ExpertSource, StagedExperts, lower_offloaded};
+pub use offload::{ExpertSource, Prediction, StagedExperts, lower_offloaded};
 pub use peer::lower_peer;
 pub use sources::HEADERS;
 pub use tuning::{ENTRIES as TUNING_ENTRIES, Overrides as TuningOverrides};

@@ -2,19 +2,27 @@
 
 use super::kernel::Kernel;
 use super::lowering::Lowering;
+use super::matmul::ROUTED_SCALE;
 use super::{Call, NewScratch, Pass, Unsupported, feed_forward};
 use std::ops::Range;
-use strata_plan::op::{FeedForward, Op, Routed};
-use strata_plan::{BufferId, Extent, Mailbox};
-use strata_quant::layout::expert_bytes;
+use strata_plan::op::{FeedForward, Matrix, Op, Projection, Routed};
+use strata_plan::{BufferId, Extent, Handover, Mailbox};
+use strata_quant::layout::{expert_bytes, matrix_bytes};
 
 /// Where the GPU finds a layer's experts.
 #[derive(Clone, Copy, Debug)]
 pub enum ExpertSource<'a> {
-    /// In a prefill chunk: in groups, one after another.
-    Staged(&'a [StagedExperts]),
+    /// In a prefill chunk: in groups, one after another, but for those that the host keeps for the CPU.
+    Staged { groups: &'a [StagedExperts], handover: BufferId },
     /// In a decode step: as the host directs.
-    Served { slots: BufferId, mailbox: BufferId },
+    Served { slots: BufferId, mailbox: BufferId, prediction: Option<Prediction> },
+}
+
+/// The next layer's router, and the pinned buffer for what it picks from this layer's input.
+#[derive(Clone, Copy, Debug)]
+pub struct Prediction {
+    pub router: Matrix,
+    pub picks: BufferId,
 }
 
 /// Neighbouring experts of one layer, and the buffer in which a prefill chunk finds them.
@@ -24,7 +32,8 @@ pub struct StagedExperts {
     pub buffer: BufferId,
 }
 
-/// Runs of launches. One step of the host's goes between each two: it serves a decode step, or stages the next group.
+/// Runs of launches. One step of the host's goes between each two: it serves a decode step, or it shares out a chunk's
+/// picks and then stages each group.
 pub fn lower_offloaded(
     op: &FeedForward,
     routed: &Routed,
@@ -33,23 +42,31 @@ pub fn lower_offloaded(
     scratch: NewScratch,
 ) -> Result<Vec<Vec<Call>>, Unsupported> {
     match source {
-        ExpertSource::Staged(groups) => {
+        ExpertSource::Staged { groups, handover } => {
             let lowering = &mut Lowering::of(&Op::FeedForward(op.clone()), pass, scratch);
             for group in groups {
                 lowering.declare(group.buffer, Extent::fixed(group.experts.len() as u64 * expert_bytes(routed)));
             }
-            let calls = feed_forward::lower(lowering, op, None, groups)?;
-            Ok(cut_before(calls, groups.iter().map(|group| group.buffer)))
+            let layout = Handover::new(routed, pass.capacity);
+            lowering.declare(handover, Extent::fixed(layout.bytes()));
+            let calls = feed_forward::lower(lowering, op, None, Some(Staging { groups, handover, layout }))?;
+            Ok(cut_before(calls, [handover].into_iter().chain(groups.iter().map(|group| group.buffer))))
         }
-        ExpertSource::Served { slots: experts, mailbox } => {
+        ExpertSource::Served { slots: experts, mailbox, prediction } => {
             let op = FeedForward { routed: Some(Routed { experts, ..routed.clone() }), ..op.clone() };
             let lowering = &mut Lowering::of(&Op::FeedForward(op.clone()), pass, scratch);
             let layout = Mailbox { width: routed.gate.columns };
             lowering.declare(mailbox, Extent::fixed(layout.bytes()));
             lowering.declare(routed.experts, lowering.extent(experts));
             let slots = lowering.scratch("slots of picks", Extent::per_token(4 * routed.used));
-            let exchange = Exchange { host_experts: routed.experts, mailbox, layout, slots };
-            Ok(cut_before(feed_forward::lower(lowering, &op, Some(exchange), &[])?, [experts]))
+            let predicted = prediction.map(|Prediction { router: matrix, picks }| {
+                lowering.declare(matrix.buffer, Extent::fixed(matrix_bytes(matrix.shape)));
+                lowering.declare(picks, Extent::per_token(4 * routed.used));
+                let output = lowering.scratch("next router logits", Extent::per_token(4 * matrix.shape.rows));
+                (Projection { matrix, output }, picks)
+            });
+            let exchange = Exchange { host_experts: routed.experts, mailbox, layout, slots, predicted };
+            Ok(cut_before(feed_forward::lower(lowering, &op, Some(exchange), None)?, [experts]))
         }
     }
 }
@@ -65,6 +82,49 @@ fn cut_before(mut calls: Vec<Call>, buffers: impl IntoIterator<Item = BufferId>)
     runs
 }
 
+/// A prefill chunk's dealings with the host.
+#[derive(Clone, Copy)]
+pub struct Staging<'a> {
+    pub groups: &'a [StagedExperts],
+    pub handover: BufferId,
+    layout: Handover,
+}
+
+impl Staging<'_> {
+    fn kernel<'k>(self, lowering: &'k Lowering, name: &'static str, file: &'static str, used: u32) -> Kernel<'k> {
+        lowering
+            .kernel(name, file, 128)
+            .constant("USED", used)
+            .constant("WIDTH", self.layout.width)
+            .constant("COUNT_AT", Handover::COUNT)
+            .constant("PICKS_AT", self.layout.picks())
+            .streams(Extent::fixed(0))
+    }
+
+    pub fn hand_over(self, lowering: &Lowering, input: BufferId, used: u32) -> Result<Call, Unsupported> {
+        self.kernel(lowering, "hand_over", "offload/hand_over", used)
+            .read("INPUT", input)
+            .update("HANDOVER", self.handover)
+            .constant("INPUTS_AT", self.layout.inputs())
+            .call([self.layout.rows, 1, 1])
+    }
+
+    pub fn take_back(
+        self,
+        lowering: &Lowering,
+        [weights, results]: [BufferId; 2],
+        used: u32,
+    ) -> Result<Call, Unsupported> {
+        self.kernel(lowering, "take_back", "offload/take_back", used)
+            .read("HANDOVER", self.handover)
+            .read("EXPERT_WEIGHTS", weights)
+            .update("OUTPUT", results)
+            .constant("RESULTS_AT", self.layout.results())
+            .float("SCALE", 1.0 / ROUTED_SCALE)
+            .call([self.layout.rows, 1, 1])
+    }
+}
+
 /// A decode step's dealings with the host.
 #[derive(Clone, Copy)]
 pub struct Exchange {
@@ -73,17 +133,23 @@ pub struct Exchange {
     layout: Mailbox,
     /// u32 `[T][used]`: each assignment's slot.
     pub slots: BufferId,
+    /// The next layer's router, and where its picks go.
+    pub predicted: Option<(Projection, BufferId)>,
 }
 
 impl Exchange {
-    /// `choosing` gives a kernel what `routing.cuh` needs.
+    /// `choosing` gives a kernel what `routing.cuh` needs, for so many warps.
     pub fn post<'k>(
         self,
         lowering: &'k Lowering,
         op: &FeedForward,
-        choosing: impl FnOnce(Kernel<'k>) -> Kernel<'k>,
+        choosing: impl FnOnce(Kernel<'k>, u32) -> Kernel<'k>,
     ) -> Result<Call, Unsupported> {
-        choosing(lowering.kernel("post", "offload/post", Mailbox::PICKS))
+        let warps = lowering.pass.capacity * (1 + u32::from(self.predicted.is_some()));
+        choosing(lowering.kernel("post", "offload/post", Mailbox::PICKS.max(32 * warps)), warps)
+            .read("NEXT_LOGITS", self.predicted.map(|(router, _)| router.output))
+            .write("PREDICTED", self.predicted.map(|(_, picks)| picks))
+            .constant("TOKENS", lowering.pass.capacity)
             .read("INPUT", op.input)
             .update("MAILBOX", self.mailbox)
             .constant("WIDTH", self.layout.width)

@@ -6,7 +6,7 @@ use crate::{
     Access, Action, Buffer, BufferId, ExpertAccesses, ExpertStep, Extent, Mailbox, Mode, Place, Plan, ProgramKind,
     Queue,
 };
-use crate::{MAX_EXPERTS, MAX_USED_EXPERTS, Role, Rule, Step};
+use crate::{Handover, MAX_EXPERTS, MAX_USED_EXPERTS, Prefetch, Role, Rule, Step};
 use std::collections::{HashMap, HashSet};
 
 /// Needs every buffer to be in an arena that exists.
@@ -60,7 +60,7 @@ pub(super) fn check_step(scope: Scope, step: &Step, kind: ExpertStep) -> Verdict
         Ok(())
     };
     declares(accesses.slots, Mode::Read, slots.bytes)?;
-    if kind != ExpertStep::Serve {
+    if matches!(kind, ExpertStep::Fetch | ExpertStep::Stage) {
         let suits = third.role == Role::Scratch && place(plan, third) == place(plan, slots);
         require!(suits, Role, "it stages experts in {}, which is not scratch on their GPU", third.name);
         let Access { mode, offset, extent: extent @ Extent { fixed: bytes, .. }, .. } = *accesses.experts;
@@ -86,12 +86,28 @@ pub(super) fn check_step(scope: Scope, step: &Step, kind: ExpertStep) -> Verdict
         "its operation's {count} experts of at least {bytes} bytes are not those of {}",
         slots.name
     );
-    let (rows, room) = (scope.program.capacity, plan.abi.mailbox_rows);
-    require!(rows <= room, Bounds, "it serves {rows} rows, and a mailbox has room for {room}");
     require!(*used <= MAX_USED_EXPERTS, Operation, "it uses {used} experts, of at most {MAX_USED_EXPERTS}");
-    let suits = third.role == Role::Exchange && place(plan, third) == Place::Pinned;
-    require!(suits, Role, "its mailbox, {}, must be pinned and kept from run to run", third.name);
-    declares(accesses.buffer, Mode::Update, Mailbox { width: gate.columns }.bytes())
+    let exchanges = |access: &Access, mode, bytes| -> Verdict {
+        let buffer = &plan.buffers[access.buffer.index()];
+        let suits = buffer.role == Role::Exchange && place(plan, buffer) == Place::Pinned;
+        require!(suits, Role, "{} must be pinned and kept from run to run", buffer.name);
+        declares(access, mode, bytes)
+    };
+    let (rows, room) = (scope.program.capacity, plan.abi.mailbox_rows);
+    if let Some(picks) = accesses.picks {
+        let chosen = Access { buffer: routed.chosen, mode: Mode::Read, offset: 0, extent: Extent::per_token(4 * used) };
+        require!(*picks == chosen, Operation, "it must declare a read of its operation's picks");
+        return exchanges(accesses.buffer, Mode::Update, Handover::new(routed, rows).bytes());
+    }
+    require!(rows <= room, Bounds, "it serves {rows} rows, and a mailbox has room for {room}");
+    if let Some(Prefetch { predicted, slots: next }) = accesses.prefetch {
+        let later = &plan.buffers[next.buffer.index()];
+        let suits = matches!(later.role, Role::Slots { .. }) && place(plan, later) == place(plan, slots);
+        require!(suits, Role, "it prefetches into {}, which are not slots on its GPU", later.name);
+        declares(next, Mode::Update, later.bytes)?;
+        exchanges(predicted, Mode::Read, 4 * u64::from(rows) * u64::from(*used))?;
+    }
+    exchanges(accesses.buffer, Mode::Update, Mailbox { width: gate.columns }.bytes())
 }
 
 fn routed<'a>(scope: Scope<'a>, step: &Step) -> Verdict<&'a Routed> {
@@ -119,10 +135,23 @@ pub(super) fn check_program(scope: Scope) -> Verdict {
     let mut fetching: Vec<(Queue, ExpertAccesses)> = Vec::new();
     // By each layer's slots: the bytes of its experts that are still to be fetched.
     let mut unfetched = HashMap::new();
+    // The slots that a prefetch is filling, and the `Share` whose picks the CPU has yet to compute.
+    let (mut prefetching, mut sharing) = (None, None::<ExpertAccesses>);
     let mut check = |step: &'_ Step, index: usize| -> Verdict {
         let as_kind =
             |kind| scope.program.steps[index].expert_accesses().filter(|_| step.action == Action::Experts(kind));
+        if let Some(serve) = as_kind(ExpertStep::Serve) {
+            let in_turn = prefetching.take().is_none_or(|slots| slots == serve.slots.buffer);
+            require!(in_turn, Order, "it serves another layer than the one that was prefetched");
+        }
+        if let Some(share) = as_kind(ExpertStep::Share) {
+            require!(sharing.replace(share).is_none(), Order, "the CPU still has picks of an earlier layer");
+        }
         if let Some(stage) = as_kind(ExpertStep::Stage) {
+            let in_turn = sharing.is_none_or(|share| share.slots.buffer == stage.slots.buffer);
+            require!(in_turn, Order, "the CPU still has picks of another layer");
+            let end = stage.experts.offset + stage.experts.extent.fixed;
+            sharing = sharing.filter(|share| end < share.experts.extent.fixed);
             let key = |(queue, accesses): (Queue, ExpertAccesses)| (queue, *accesses.experts, accesses.buffer.buffer);
             let oldest = fetching.iter().position(|(_, fetch)| fetch.slots.buffer == stage.slots.buffer);
             let Some(fetch) = oldest.filter(|&fetch| key(fetching[fetch]) == key((step.queue, stage))) else {
@@ -133,7 +162,11 @@ pub(super) fn check_program(scope: Scope) -> Verdict {
         for access in &step.accesses {
             let touched @ Buffer { name, .. } = &plan.buffers[access.buffer.index()];
             let filling = fetching.iter().any(|(_, fetch)| fetch.buffer.buffer == access.buffer);
-            require!(!filling, Order, "it touches {name}, which is still being filled");
+            require!(
+                !filling && prefetching != Some(access.buffer),
+                Order,
+                "it touches {name}, which is still being filled"
+            );
             if chunk {
                 let own_use = matches!(step.action, Action::Experts(_)) || !matches!(touched.role, Role::Slots { .. });
                 require!(own_use, Role, "it touches {name}, whose bytes a chunk may have borrowed");
@@ -141,6 +174,9 @@ pub(super) fn check_program(scope: Scope) -> Verdict {
                 let covered = all_slots.iter().find(|slots| overlap(slots, touched));
                 require!(covered.is_none(), Overlap, "{name} lies over expert slots, which only a chunk may borrow");
             }
+        }
+        if let Some(prefetch) = as_kind(ExpertStep::Serve).and_then(|serve| serve.prefetch) {
+            prefetching = Some(prefetch.slots.buffer);
         }
         if let Some(fetch) = as_kind(ExpertStep::Fetch) {
             let (group, Buffer { name, bytes, .. }) = (fetch.experts, &plan.buffers[fetch.experts.buffer.index()]);
@@ -155,7 +191,8 @@ pub(super) fn check_program(scope: Scope) -> Verdict {
     for (index, step) in scope.program.steps.iter().enumerate() {
         check(step, index).map_err(|error| error.within(scope.describe_step(index)))?;
     }
-    require!(fetching.is_empty(), Order, "it ends while experts are being fetched");
+    require!(fetching.is_empty() && prefetching.is_none(), Order, "it ends while experts are being fetched");
+    require!(sharing.is_none(), Order, "it ends while the CPU has picks to compute");
     require!(unfetched.values().all(|&left| left == 0), Order, "it fetches only some of a layer's experts");
     Ok(())
 }

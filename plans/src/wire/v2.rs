@@ -133,7 +133,7 @@ enums! {
     Queue { Host, Gpu { device: u32, stream: u32 } }
     Action { Host, Launch(Launch), Copy, Signal { event: u32 }, Wait { event: u32 }, Experts(ExpertStep) }
     Mode { Read, Write, Update }
-    ExpertStep { Serve, Fetch, Stage }
+    ExpertStep { Serve, Fetch, Stage, Share }
     TokenKind { Normal, Control, UserDefined, Unused }
     WeightType {
         F32, F16, BF16, Q2_0, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, IQ4_NL, MXFP4, NVFP4, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ1_S,

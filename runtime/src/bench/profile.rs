@@ -41,6 +41,8 @@ pub fn profile(session: &mut Session, options: &Options) -> Result<()> {
         subjects.extend(capacities.drafts.then_some((ProgramKind::Draft, depth, 1, DECODE_REPEATS)));
         // Reading the chunk again leaves a state that is wrong but as costly as any, and the KV entries as they were.
         subjects.push((ProgramKind::Prefill, position, tokens, CHUNK_REPEATS));
+        let tile_tokens = executor.plan.vision.as_ref().map(|vision| vision.tile_tokens().isqrt().pow(2));
+        subjects.extend(tile_tokens.map(|tokens| (ProgramKind::Encode, 0, tokens, CHUNK_REPEATS)));
         for (kind, position, tokens, repeats) in subjects {
             let subject = Subject { kind, position, tokens, repeats };
             let times = timer.measure(executor, subject)?;
@@ -61,6 +63,9 @@ struct Subject {
 impl Subject {
     /// Decode steps move on by a token each time, since one that stands still has no journal to settle.
     fn ready(self, executor: &Executor, repeat: u32) -> Result<Run> {
+        if self.kind == ProgramKind::Encode {
+            return executor.set_tile(self.tokens.isqrt(), self.tokens.isqrt());
+        }
         let position = self.position + if self.kind == ProgramKind::Decode { repeat } else { 0 };
         let tokens = random_tokens::tokens(position..position + self.tokens, executor.plan.model.vocabulary);
         executor.set_tokens(self.kind, position, &tokens)
@@ -72,7 +77,7 @@ impl Subject {
         executor: &mut Executor,
         mut measure: impl FnMut(&mut Executor, &Run) -> Result<Vec<f64>>,
     ) -> Result<Vec<f64>> {
-        let warm_up = u32::from(self.kind != ProgramKind::Prefill);
+        let warm_up = u32::from(self.kind.is_graph());
         let runs = (0..warm_up + self.repeats).map(|repeat| {
             let run = self.ready(executor, repeat)?;
             measure(executor, &run)
@@ -123,7 +128,7 @@ impl Timer {
         let alone = subject.medians(executor, |executor, run| self.time_steps(executor, run))?;
         let mut times = StepTimes { whole, graph: None, marginal: vec![None; alone.len()], alone };
         // Part of a graph would leave the host's answers for experts half carried out.
-        let divisible = subject.kind != ProgramKind::Prefill && executor.offload.is_empty();
+        let divisible = subject.kind.is_graph() && executor.offload.is_empty();
         if let Some(gpu_stream) = self.gpu_stream.as_ref().filter(|_| divisible) {
             self.time_prefixes(executor, gpu_stream, subject, &mut times)?;
         }

@@ -206,7 +206,7 @@ impl Checker {
         let mut tied = Vec::new();
         let served = program.steps[comparison.steps.clone()]
             .iter()
-            .any(|step| step.action == Action::Experts(ExpertStep::Serve));
+            .any(|step| matches!(step.action, Action::Experts(ExpertStep::Serve | ExpertStep::Share)));
         let rounds = served && plan.target.precision == Precision::Fast;
         // The CPU computes some of the experts, from activations of 8 bits; the GPU still chooses them.
         let mut tolerance =

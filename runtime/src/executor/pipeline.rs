@@ -70,7 +70,10 @@ impl Pipeline {
         };
         let work: Vec<_> =
             chunks.iter().filter_map(|chunk| Some((&chunk.run, stage(&chunk.run, chunk.stage)?))).collect();
-        executor.run_together(&work)?;
+        executor.offload.feeds_several_gpus = work.len() > 1;
+        let outcome = executor.run_together(&work);
+        executor.offload.feeds_several_gpus = false;
+        outcome?;
         executor.check_files()?;
         let done: Vec<_> = work.into_iter().map(|(_, steps)| steps).collect();
         for (chunk, done) in chunks.iter_mut().zip(done) {

@@ -36,6 +36,8 @@ pub fn copiers(plan: &Plan, gpus: &Gpus, threads: usize) -> Result<BTreeMap<u32,
 }
 
 pub struct Copier {
+    /// For the caller's own copies in a decode step, which cannot wait for a thread to wake.
+    pub prefetching: GpuStream,
     orders: Option<Sender<Order>>,
     spare_events: Vec<Event>,
     thread: Option<JoinHandle<()>>,
@@ -67,7 +69,12 @@ impl Copier {
         let work = move || queue.into_iter().for_each(|order| _ = order.done.send(carry(&gpu_stream, &relays, &order)));
         let thread = std::thread::Builder::new().name("mover".into()).spawn(work);
         let thread = thread.map_err(|error| Error::Unfit(format!("cannot start a thread to move experts: {error}")))?;
-        Ok(Self { orders: Some(orders), spare_events: Vec::new(), thread: Some(thread) })
+        Ok(Self {
+            prefetching: beside.sibling()?,
+            orders: Some(orders),
+            spare_events: Vec::new(),
+            thread: Some(thread),
+        })
     }
 
     /// An event for the end of what `gpu_stream` has been given so far.

@@ -14,6 +14,8 @@ const LINK_TRIAL_BYTES: u64 = 64 << 20;
 /// What the GPU's expert kernels take when they have nothing to read, and the share of its bandwidth that they reach.
 const GPU_LAUNCH_SECONDS: f64 = 6e-6;
 const GPU_EFFICIENCY: f64 = 0.6;
+/// The share of the less likely predictions that come true.
+const PREFETCH_PRECISION: f64 = 0.75;
 
 /// Seconds, for one layer.
 #[derive(Clone, Copy, Debug, Default)]
@@ -24,6 +26,8 @@ pub struct Costs {
     gpu: f64,
     /// For each unit of [`cpu_work`].
     cpu: f64,
+    /// From when the layer before has its experts until this one asks for its own.
+    lead: f64,
 }
 
 /// In experts. Waking the threads costs about half of one, and each further token for an expert a quarter.
@@ -32,13 +36,38 @@ pub fn cpu_work(experts: usize, jobs: usize) -> f64 {
 }
 
 impl Costs {
-    /// How many of the misses to pull, so that the slower of the GPU and the CPU ends soonest.
-    pub fn best_pulls(&self, misses: usize, picks: usize) -> usize {
+    /// How many of the misses to pull, so that the slower of the GPU and the CPU ends soonest. While the link waits
+    /// for the CPU it can prefetch, for up to `excess` seconds, which the next layer then saves.
+    pub fn best_pulls(&self, misses: usize, picks: usize, excess: f64) -> usize {
         let seconds = |pulls: usize| {
-            let on_gpu = pulls as f64 * self.link + GPU_LAUNCH_SECONDS + (picks - (misses - pulls)) as f64 * self.gpu;
-            on_gpu.max(cpu_work(misses - pulls, misses - pulls) * self.cpu)
+            let (left, pulling) = (misses - pulls, self.pulling(pulls));
+            let on_gpu = pulling + GPU_LAUNCH_SECONDS + (picks - left) as f64 * self.gpu;
+            let on_cpu = self.computing(left, left);
+            on_gpu.max(on_cpu) - PREFETCH_PRECISION * (on_cpu - pulling).clamp(0.0, excess)
         };
         (0..=misses).min_by(|&a, &b| seconds(a).total_cmp(&seconds(b))).unwrap_or(0)
+    }
+
+    pub fn pulling(&self, experts: usize) -> f64 {
+        experts as f64 * self.link
+    }
+
+    pub fn computing(&self, experts: usize, jobs: usize) -> f64 {
+        cpu_work(experts, jobs) * self.cpu
+    }
+
+    /// How many experts the link brings before the layer asks, if it also has `idle` seconds of the layer before.
+    pub fn prefetches(&self, idle: f64) -> usize {
+        ((self.lead + idle) / self.link).round() as usize
+    }
+
+    /// By how much the copies of so many experts are longer than the lead.
+    pub fn excess_seconds(&self, experts: usize) -> f64 {
+        (self.pulling(experts) - self.lead).max(0.0)
+    }
+
+    pub fn observe_lead(&mut self, seconds: f64) {
+        self.lead += (seconds.min(2.0 * self.lead + self.link) - self.lead) / 8.0;
     }
 
     /// The CPU shares its memory with the link and its cores with other programs, so its cost is kept up to date.
@@ -88,7 +117,8 @@ impl Offload {
                 let bandwidth =
                     1e9 * f64::from(resources.plan.target.devices[layer.device as usize].gigabytes_per_second);
                 let bytes = layer.expert_bytes as f64;
-                layer.costs = Costs { link: per_byte * bytes, gpu: bytes / (GPU_EFFICIENCY * bandwidth), cpu };
+                layer.costs =
+                    Costs { link: per_byte * bytes, gpu: bytes / (GPU_EFFICIENCY * bandwidth), cpu, lead: 0.0 };
             }
         }
         Ok(())
@@ -111,8 +141,25 @@ mod tests {
 
     #[test]
     fn the_faster_of_the_link_and_the_cpu_gets_more_of_the_misses() {
-        let pulls = |link, cpu| Costs { link, gpu: 1e-6, cpu }.best_pulls(8, 10);
+        let pulls = |link, cpu| Costs { link, gpu: 1e-6, cpu, lead: 0.0 }.best_pulls(8, 10, 0.0);
         assert_eq!([pulls(30e-6, 900e-6), pulls(30e-6, 30e-6), pulls(110e-6, 40e-6), pulls(1e-3, 40e-6)], [8, 4, 2, 0]);
+    }
+
+    #[test]
+    fn the_cpu_takes_a_miss_if_the_link_can_prefetch_meanwhile() {
+        let mut costs = Costs { link: 40e-6, gpu: 1e-6, cpu: 100e-6, lead: 0.0 };
+        (0..100).for_each(|step| costs.observe_lead(if step == 90 { 5.0 } else { 120e-6 }));
+        assert_eq!([costs.prefetches(0.0), costs.prefetches(80e-6)], [3, 5]);
+        let pulls = |predicted| costs.best_pulls(3, 10, costs.excess_seconds(predicted));
+        assert_eq!([pulls(3), pulls(6)], [3, 2]);
+    }
+
+    #[test]
+    fn in_a_chunk_the_cpu_takes_the_least_picked_until_it_would_end_after_the_link() {
+        let costs = Costs { link: 40e-6, cpu: 100e-6, ..Costs::default() };
+        let kept = |picks, under_way| super::super::cpu_share::balanced(&costs, &[(picks, 0); 70], under_way);
+        assert_eq!([kept(1, 0), kept(1, 35), kept(13, 0), kept(200, 0)], [19, 29, 6, 0]);
+        assert_eq!(super::super::cpu_share::balanced(&Costs::default(), &[(1, 0); 70], 0), 0, "nothing was measured");
     }
 
     #[test]

@@ -6,10 +6,10 @@ use super::peer::{Request, StartProgram};
 use super::{Layer, Offload, Resources, Tally, accesses, check_picks, layer_of};
 use crate::executor::Run;
 use crate::{Error, Result};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 use strata_cpu::ExpertJob;
 use strata_plan::op::{FeedForward, Op, Routed};
-use strata_plan::{Mailbox, Program, Queue, Step};
+use strata_plan::{Mailbox, Prefetch, Program, Queue, Step};
 
 /// Lists that every request reuses.
 #[derive(Default)]
@@ -39,85 +39,86 @@ impl Offload {
         step: &Step,
         start_peer: StartProgram,
     ) -> Result<()> {
-        let (layer, room) = (layer_of(&mut self.layers, step), &mut self.room);
         let (routed, tokens) = (routed(&resources.plan.programs[run.program()], step), run.control().tokens);
-        let layout = Mailbox { width: routed.gate.columns };
+        let (layout, prefetch) = (Mailbox { width: routed.gate.columns }, accesses(step).prefetch);
         let mailbox = HostEnd::new(layout, resources.memory.buffer(accesses(step).buffer.buffer));
+        let Self { layers, room, prefetcher, link_share, .. } = self;
         let picks = (tokens * routed.used) as usize;
         room.experts.resize(picks, 0);
         room.weights.resize(picks, 0.0);
 
+        let layer = layer_of(layers, step);
         let Queue::Gpu { device, stream } = step.queue else { unreachable!("the verifier gives it a GPU's queue") };
         if !resources.gpus.gpu_stream(device, stream).runs_until(|| mailbox.has_rung())? {
             return Err(Error::Fault(format!("the GPU ended its work without asking for `{}`", layer.name)));
         }
         mailbox.take_request(&mut room.experts, &mut room.weights);
         check_picks(layer, &room.experts)?;
-        layer.table.note(&room.experts, tokens);
-        let left = room.assign(layer, routed.used, self.link_share, &mut self.tally);
-        mailbox.give_orders(&room.orders);
-        let peer = layer.peer.as_ref().filter(|_| room.peer_slots.iter().any(|&slot| slot != Mailbox::NO_SLOT));
-        if room.jobs.is_empty() && peer.is_none() {
-            return Ok(());
+        layer.table.note(room.experts.iter().map(|&expert| (expert, 1)), tokens);
+        let may_pull = prefetcher.arrive(layer)? && layer.is_pinned();
+        let mut excess = 0.0;
+        if let Some(Prefetch { predicted, slots }) = prefetch {
+            prefetcher.predicted.resize(picks, 0);
+            resources.memory.read(resources.memory.buffer(predicted.buffer), &mut prefetcher.predicted)?;
+            excess = prefetcher.choose(&layers[&slots.buffer])?;
         }
 
-        room.misses[room.misses.len() - left..].iter().for_each(|&expert| layer.read_ahead(expert));
-        let mut seconds = None;
-        let mut on_cpu = |inputs: &[u16], sums: &mut [f32]| {
-            if room.jobs.is_empty() {
-                sums.fill(0.0);
-                return Ok(());
+        let layer = layer_of(layers, step);
+        let on_gpu = room.find_misses(layer);
+        let wanted = match *link_share {
+            _ if !may_pull => 0,
+            Some(share) => (share * room.misses.len() as f64).round() as usize,
+            None => layer.costs.best_pulls(room.misses.len(), on_gpu, excess),
+        };
+        let pulled = room.assign(layer, routed.used, wanted);
+        mailbox.give_orders(&room.orders);
+        let (left, pulling) = (room.misses.len() - pulled, layer.costs.pulling(pulled));
+        let pulls_end = Instant::now() + Duration::from_secs_f64(pulling);
+        let idle = (layer.costs.computing(left, room.jobs.len()) - pulling).max(0.0);
+        room.count(pulled, &prefetcher.started, &mut self.tally);
+        prefetcher.started.clear();
+        if let Some(Prefetch { slots, .. }) = prefetch {
+            // The pulls are more urgent, but a thread that computes cannot wait for them.
+            while room.jobs.is_empty() && Instant::now() < pulls_end {
+                std::hint::spin_loop();
             }
-            let started = Instant::now();
-            resources.processor.run_experts(routed, layer.experts, &room.jobs, inputs, sums)?;
-            seconds = Some(started.elapsed().as_secs_f64());
-            Ok(())
-        };
-        let compute = |inputs: &[u16], sums: &mut [f32]| {
-            let Some(peer) = peer else { return on_cpu(inputs, sums) };
-            let request = Request { layout, slots: &room.peer_slots, weights: &room.weights, inputs };
-            peer.compute_beside(request, sums, start_peer, |sums| on_cpu(inputs, sums))
-        };
-        // SAFETY: the CPU or the peer has work, so the orders left some picks.
-        unsafe { mailbox.answer(tokens, compute) }?;
-        if let Some(seconds) = seconds {
-            layer.costs.observe_cpu(cpu_work(left, room.jobs.len()), seconds);
+            let next = layers.get_mut(&slots.buffer).expect("the verifier gives a prefetch its slots");
+            prefetcher.start(next, &self.copiers[&device], idle, *link_share)?;
+        }
+        room.compute(layer_of(layers, step), resources, (&mailbox, routed), left, start_peer)?;
+        if prefetch.is_some() {
+            prefetcher.served(if room.jobs.is_empty() { pulls_end } else { pulls_end.max(Instant::now()) });
         }
         Ok(())
     }
 }
 
 impl Room {
-    /// Fills in the orders and the CPU's jobs, and returns how many of the misses, from the end, are the CPU's.
-    fn assign(&mut self, layer: &mut Layer, used: u32, link_share: Option<f64>, tally: &mut Tally) -> usize {
-        let Self { experts, weights, orders, peer_slots, misses, jobs } = self;
+    /// Gives the number of picks that are not the peer's.
+    fn find_misses(&mut self, layer: &Layer) -> usize {
+        let Self { experts, peer_slots, misses, .. } = self;
         let on_peer =
             |expert| layer.peer.as_ref()?.table.slot_of(expert).filter(|_| layer.table.slot_of(expert).is_none());
         peer_slots.clear();
         peer_slots.extend(experts.iter().map(|&expert| on_peer(expert).unwrap_or(Mailbox::NO_SLOT)));
-        let peer_picks = peer_slots.iter().filter(|&&slot| slot != Mailbox::NO_SLOT).count();
         misses.clear();
-        misses.extend(experts.iter().filter(|&&expert| layer.table.slot_of(expert).or(on_peer(expert)).is_none()));
-        tally.hits += (experts.len() - peer_picks - misses.len()) as u64;
-        tally.on_peer += peer_picks as u64;
+        misses.extend(experts.iter().filter(|&&expert| !layer.is_on_a_gpu(expert)));
         misses.sort_unstable_by(|&a, &b| layer.table.score(b).total_cmp(&layer.table.score(a)).then(a.cmp(&b)));
         misses.dedup();
+        peer_slots.iter().filter(|&&slot| slot == Mailbox::NO_SLOT).count()
+    }
 
-        // A pulled expert stays in its slot, so the link gets those that are likeliest to come again.
-        let wanted = match link_share {
-            _ if !layer.is_pinned() => 0,
-            Some(share) => (share * misses.len() as f64).round() as usize,
-            None => layer.costs.best_pulls(misses.len(), experts.len() - peer_picks),
-        };
+    /// Fills in the orders and the CPU's jobs, and returns how many of the misses, from the first, are pulled.
+    /// A pulled expert stays in its slot, so the link gets those that are likeliest to come again.
+    fn assign(&mut self, layer: &mut Layer, used: u32, wanted: usize) -> usize {
+        let Self { experts, weights, orders, peer_slots, misses, jobs } = self;
         let pulled = misses[..wanted].iter().map_while(|&expert| layer.table.admit(expert, experts)).count();
-
         orders.clear();
         jobs.clear();
         for (pick, (&expert, &weight)) in experts.iter().zip(&*weights).enumerate() {
-            let is_pulled = misses[..pulled].contains(&expert);
-            tally.pulled += u64::from(is_pulled);
+            let is_first_pull = misses[..pulled].contains(&expert) && !experts[..pick].contains(&expert);
             orders.push(match layer.table.slot_of(expert) {
-                Some(slot) if is_pulled && !experts[..pick].contains(&expert) => Mailbox::ORDER_PULL | slot,
+                Some(slot) if is_first_pull => Mailbox::ORDER_PULL | slot,
                 Some(slot) => Mailbox::ORDER_USE | slot,
                 None if peer_slots[pick] != Mailbox::NO_SLOT => Mailbox::ORDER_LEAVE,
                 None => {
@@ -126,7 +127,58 @@ impl Room {
                 }
             });
         }
-        tally.on_cpu += jobs.len() as u64;
-        misses.len() - pulled
+        pulled
+    }
+
+    /// An expert that was prefetched has crossed the link for this step, and so is no hit.
+    fn count(&self, pulled: usize, prefetched: &[u32], tally: &mut Tally) {
+        for (expert, &peer_slot) in self.experts.iter().zip(&self.peer_slots) {
+            *match () {
+                _ if peer_slot != Mailbox::NO_SLOT => &mut tally.on_peer,
+                _ if self.misses[..pulled].contains(expert) || prefetched.contains(expert) => &mut tally.pulled,
+                _ if self.misses[pulled..].contains(expert) => &mut tally.on_cpu,
+                _ => &mut tally.hits,
+            } += 1;
+        }
+    }
+
+    /// Answers for the picks that the orders left, if there are any. The last `left` of the misses are the CPU's.
+    fn compute(
+        &self,
+        layer: &mut Layer,
+        resources: &mut Resources,
+        (mailbox, routed): (&HostEnd, &Routed),
+        left: usize,
+        start_peer: StartProgram,
+    ) -> Result<()> {
+        let (layout, tokens) = (Mailbox { width: routed.gate.columns }, self.experts.len() as u32 / routed.used);
+        let peer = layer.peer.as_ref().filter(|_| self.peer_slots.iter().any(|&slot| slot != Mailbox::NO_SLOT));
+        if self.jobs.is_empty() && peer.is_none() {
+            return Ok(());
+        }
+
+        self.misses[self.misses.len() - left..].iter().for_each(|&expert| layer.read_ahead(expert));
+        let mut seconds = None;
+        let mut on_cpu = |inputs: &[u16], sums: &mut [f32]| {
+            if self.jobs.is_empty() {
+                sums.fill(0.0);
+                return Ok(());
+            }
+            let started = Instant::now();
+            resources.processor.run_experts(routed, layer.experts, &self.jobs, inputs, sums)?;
+            seconds = Some(started.elapsed().as_secs_f64());
+            Ok(())
+        };
+        let compute = |inputs: &[u16], sums: &mut [f32]| {
+            let Some(peer) = peer else { return on_cpu(inputs, sums) };
+            let request = Request { layout, slots: &self.peer_slots, weights: &self.weights, inputs };
+            peer.compute_beside(request, sums, start_peer, |sums| on_cpu(inputs, sums))
+        };
+        // SAFETY: the CPU or the peer has work, so the orders left some picks.
+        unsafe { mailbox.answer(tokens, compute) }?;
+        if let Some(seconds) = seconds {
+            layer.costs.observe_cpu(cpu_work(left, self.jobs.len()), seconds);
+        }
+        Ok(())
     }
 }

@@ -2,9 +2,11 @@
 
 mod copier;
 mod costs;
+mod cpu_share;
 mod decode;
 mod mailbox;
 mod peer;
+mod prefetch;
 mod prefill;
 mod routing_file;
 mod table;
@@ -21,7 +23,9 @@ use crate::memory::{Memory, Region};
 use crate::{Error, Result};
 use copier::{Copier, Delivery};
 use costs::Costs;
+use cpu_share::CpuShare;
 use peer::{Peer, StartProgram};
+use prefetch::Prefetcher;
 use std::collections::{BTreeMap, VecDeque};
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
@@ -65,8 +69,9 @@ struct Layer {
     picks_per_token: u32,
     /// A chunk's groups of experts that are yet to be staged, the oldest first.
     fetches: VecDeque<prefill::Fetch>,
-    /// Which experts the chunk has picked, from its routing until its last group.
-    picked: Option<Vec<bool>>,
+    /// Which experts the GPU needs for the chunk, and what the CPU has of it, from its routing until its last group.
+    needed: Option<Vec<bool>>,
+    cpu_share: Option<CpuShare>,
 }
 
 impl Layer {
@@ -77,6 +82,10 @@ impl Layer {
 
     fn is_pinned(&self) -> bool {
         self.experts.device_address().is_some()
+    }
+
+    fn is_on_a_gpu(&self, expert: u32) -> bool {
+        self.table.slot_of(expert).or_else(|| self.peer.as_ref()?.table.slot_of(expert)).is_some()
     }
 
     /// One large read is much faster than the page faults that would otherwise bring the expert in.
@@ -104,8 +113,12 @@ pub struct Offload {
     copiers: BTreeMap<u32, Copier>,
     /// For each program, the bytes of its scratch that may lie over slots.
     aliased: Vec<Vec<prefill::AliasedRange>>,
-    /// A chunk has emptied slots, or changed what is worth keeping.
-    unsettled: bool,
+    /// A chunk has emptied slots, or changed what is worth keeping. So many decode steps go ahead of the refill, so
+    /// that an answer's first token does not wait for it.
+    steps_to_refill: Option<u32>,
+    prefetcher: Prefetcher,
+    /// The host's thread must not compute while other GPUs wait for their launches.
+    pub feeds_several_gpus: bool,
     runs: u32,
     link_share: Option<f64>,
     room: decode::Room,
@@ -117,7 +130,7 @@ pub struct Offload {
 impl Offload {
     pub fn new(resources: &mut Resources, copiers: BTreeMap<u32, Copier>, options: &Options) -> Result<Self> {
         let &mut Resources { plan, memory, .. } = resources;
-        let mut offload = Self { copiers, link_share: options.link_share, unsettled: true, ..Self::default() };
+        let mut offload = Self { copiers, link_share: options.link_share, steps_to_refill: Some(0), ..Self::default() };
         let peers = peer::programs(resources);
         let buffers = (0..).map(BufferId).zip(&plan.buffers);
         for (id, buffer) in buffers.filter(|(id, _)| peers.iter().all(|(_, slots, _)| slots != id)) {
@@ -136,7 +149,8 @@ impl Offload {
                 costs: Costs::default(),
                 picks_per_token: 0,
                 fetches: VecDeque::new(),
-                picked: None,
+                needed: None,
+                cpu_share: None,
             };
             layer.peer = Peer::of(resources, &peers, source, &layer);
             offload.layers.insert(id, layer);
@@ -201,15 +215,19 @@ impl Offload {
         {
             strata_command::console::log(&format!("warning: {error}"));
         }
+        self.prefetcher.settle()?;
         match plan.programs[run.program()].kind {
             ProgramKind::Prefill | ProgramKind::Encode => self.empty_aliased_slots(plan, run),
-            ProgramKind::Decode if self.unsettled => self.rebalance(usize::MAX)?,
-            ProgramKind::Decode => {
-                self.runs = (self.runs + 1) % RUNS_BETWEEN_SWAPS;
-                if self.runs == 0 {
-                    self.rebalance(SWAPS)?;
+            ProgramKind::Decode => match &mut self.steps_to_refill {
+                Some(0) => self.rebalance(usize::MAX)?,
+                Some(steps) => *steps -= 1,
+                None => {
+                    self.runs = (self.runs + 1) % RUNS_BETWEEN_SWAPS;
+                    if self.runs == 0 {
+                        self.rebalance(SWAPS)?;
+                    }
                 }
-            }
+            },
             ProgramKind::Head | ProgramKind::Draft | ProgramKind::Peer => {}
         }
         Ok(())
@@ -228,6 +246,7 @@ impl Offload {
             ExpertStep::Serve => self.serve(resources, run, step, start_peer),
             ExpertStep::Fetch => self.fetch(resources, run, step),
             ExpertStep::Stage => self.stage(resources, run, step),
+            ExpertStep::Share => self.share(resources, run, step),
         }
     }
 
@@ -239,13 +258,15 @@ impl Offload {
 
     /// Whether a chunk's step would hold the host up, if it were carried out now. A failing GPU does not.
     pub fn would_wait(&mut self, gpus: &Gpus, step: &Step) -> bool {
-        let (Action::Experts(ExpertStep::Stage), Queue::Gpu { device, stream }) = (&step.action, step.queue) else {
+        let (&Action::Experts(kind @ (ExpertStep::Stage | ExpertStep::Share)), Queue::Gpu { device, stream }) =
+            (&step.action, step.queue)
+        else {
             return false;
         };
         let (gpu_stream, layer) = (gpus.gpu_stream(device, stream), layer_of(&mut self.layers, step));
-        (layer.picked.is_none()
+        (layer.needed.is_none()
             && matches!(gpu_stream.enter().and_then(|driver| driver.is_idle(gpu_stream.stream)), Ok(false)))
-            || layer.fetches[0].delivery.as_mut().is_some_and(|delivery| !delivery.has_arrived())
+            || (kind == ExpertStep::Stage && layer.fetches[0].under_way() > 0)
     }
 
     /// After a kernel has given up on the host, orders may have reached the wrong layer or been half carried out.
@@ -254,7 +275,8 @@ impl Offload {
         for layer in self.layers.values_mut() {
             (0..layer.table.slots()).for_each(|slot| layer.table.empty(slot));
         }
-        self.unsettled = true;
+        self.steps_to_refill = Some(0);
+        self.prefetcher.settle()?;
         let serving = program.steps.iter().filter(|step| step.action == Action::Experts(ExpertStep::Serve));
         memory.zero(serving.map(|step| memory.buffer(accesses(step).buffer.buffer)))
     }
@@ -276,7 +298,7 @@ impl Offload {
                 copies.entry(device).or_default().push((layer.item(layer.experts, expert), layer.item(slots, slot)));
             }
         }
-        self.unsettled = false;
+        self.steps_to_refill = None;
         let started: Vec<_> =
             copies.into_iter().map(|(device, copies)| self.copiers[&device].start(copies, None)).collect();
         started.into_iter().try_for_each(Delivery::wait)

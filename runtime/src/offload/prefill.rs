@@ -1,6 +1,8 @@
 //! A prompt chunk's experts: a group at a time, they are gathered in a staging buffer from the slots and the host.
 
-use super::copier::{Copier, Copies, Delivery};
+use super::copier::{Copier, Delivery};
+use super::cpu_share::{self, CpuShare};
+use super::decode::routed;
 use super::{Layer, Offload, Resources, accesses, check_picks, layer_of};
 use crate::Result;
 use crate::driver::Event;
@@ -8,10 +10,10 @@ use crate::executor::Run;
 use crate::gpu_stream::GpuStream;
 use crate::memory::Region;
 use std::ops::Range;
-use strata_plan::{Extent, Plan, Program, Queue, Role, Step};
+use strata_plan::{Extent, Handover, Plan, Program, Queue, Role, Step};
 
-/// With this many picks for each expert nearly all are used, and it pays to move them before the picks are known.
-const PICKS_WORTH_FETCHING_ALL: u64 = 16;
+/// An expert that can expect so many is seldom unused or worth the CPU's time, so it moves before the picks are known.
+const PICKS_WORTH_FETCHING_AHEAD: f32 = 3.0;
 
 /// Bytes of an arena that a chunk's step may touch.
 #[derive(Clone, Copy, PartialEq)]
@@ -42,7 +44,7 @@ fn gpu_stream<'a>(resources: &Resources<'a>, step: &Step) -> &'a GpuStream {
 impl Offload {
     /// Empties the slots that this run's scratch covers. A short chunk covers few.
     pub(super) fn empty_aliased_slots(&mut self, plan: &Plan, run: &Run) {
-        self.unsettled = true;
+        self.steps_to_refill = Some(1);
         for (id, layer) in &mut self.layers {
             let slots = &plan.buffers[id.index()];
             for range in self.aliased[run.program()].iter().filter(|range| range.arena == slots.arena) {
@@ -58,49 +60,87 @@ impl Offload {
         let (layer, gpu_stream) = (layer_of(&mut self.layers, step), gpu_stream(resources, step));
         let copier = self.copiers.get_mut(&layer.device).expect("every GPU with slots has one");
         let (first, bytes) = (accesses(step).experts.offset, accesses(step).experts.extent.fixed);
-        layer.fetches.push_back(Fetch {
+        let mut fetch = Fetch {
             experts: (first / layer.expert_bytes) as u32..((first + bytes) / layer.expert_bytes) as u32,
             staging: resources.memory.buffer(accesses(step).buffer.buffer),
             // The staging buffer's bytes have had other uses until now.
             free: copier.mark(gpu_stream)?,
-            delivery: None,
-        });
-        let picks = u64::from(layer.picks_per_token) * u64::from(run.control().tokens);
-        if layer.picked.is_some() || picks >= PICKS_WORTH_FETCHING_ALL * u64::from(layer.table.experts()) {
-            layer.start_fetches(copier);
+            deliveries: Vec::new(),
+        };
+        match &layer.needed {
+            Some(needed) => fetch.start(layer, copier, |expert| needed[expert as usize]),
+            None => {
+                let expected = layer.table.expected(layer.picks_per_token * run.control().tokens);
+                fetch.start(layer, copier, |expert| expected(expert) >= PICKS_WORTH_FETCHING_AHEAD);
+            }
         }
+        layer.fetches.push_back(fetch);
         Ok(())
     }
 
-    pub(super) fn stage(&mut self, resources: &Resources, run: &Run, step: &Step) -> Result<()> {
-        let (layer, gpu_stream, memory) =
-            (layer_of(&mut self.layers, step), gpu_stream(resources, step), resources.memory);
-        let copier = self.copiers.get_mut(&layer.device).expect("every GPU with slots has one");
-        let is_ahead = layer.fetches[0].delivery.is_some();
-        if is_ahead {
-            layer.gather_hits(gpu_stream, &layer.fetches[0])?;
-        }
-        if layer.picked.is_none() {
-            gpu_stream.finish()?;
-            let picks = accesses(step).picks.expect("the verifier gives this kind its picks");
-            self.picks.resize((picks.extent.at(0, run.control().tokens) / 4) as usize, 0);
-            memory.read(memory.buffer(picks.buffer), &mut self.picks)?;
-            check_picks(layer, &self.picks)?;
-            layer.table.note(&self.picks, run.control().tokens);
-            let picked = layer.picked.insert(vec![false; layer.table.experts() as usize]);
-            self.picks.iter().for_each(|&expert| picked[expert as usize] = true);
-            layer.start_fetches(copier);
-        }
-        let fetch = layer.fetches.pop_front().expect("the verifier gives each group a fetch");
-        if !is_ahead {
-            layer.gather_hits(gpu_stream, &fetch)?;
-        }
-        if fetch.experts.end == layer.table.experts() {
-            layer.picked = None;
-        }
-        fetch.delivery.map_or(Ok(()), Delivery::wait)?;
-        copier.recycle(fetch.free);
+    pub(super) fn share(&mut self, resources: &Resources, run: &Run, step: &Step) -> Result<()> {
+        let mut counts = self.count_picks(resources, run, step)?;
+        let (layer, program) = (layer_of(&mut self.layers, step), &resources.plan.programs[run.program()]);
+        let layout = Handover::new(routed(program, step), program.capacity);
+        let under_way = layer.fetches.iter_mut().map(Fetch::under_way).sum();
+        let is_coming = |expert: &u32| layer.fetches.iter().any(|fetch| fetch.has_started(*expert));
+        let misses = (0..layer.table.experts()).filter(|&expert| layer.table.slot_of(expert).is_none());
+        let misses = misses.filter(|expert| counts[*expert as usize] > 0 && !is_coming(expert));
+        let mut misses: Vec<_> = misses.map(|expert| (counts[expert as usize], expert)).collect();
+        misses.sort_unstable();
+        let kept = match self.link_share {
+            _ if self.feeds_several_gpus => 0,
+            Some(share) => ((1.0 - share) * misses.len() as f64).round() as usize,
+            None => cpu_share::balanced(&layer.costs, &misses, under_way),
+        };
+        let handover = resources.memory.buffer(accesses(step).buffer.buffer);
+        let share = CpuShare::new(resources.memory, (layout, handover), &misses[..kept], &self.picks)?;
+        share.experts().for_each(|expert| counts[expert as usize] = 0);
+        layer.cpu_share = Some(share);
+        layer.fetch_the_rest(&self.copiers[&layer.device], &counts);
         Ok(())
+    }
+
+    pub(super) fn stage(&mut self, resources: &mut Resources, run: &Run, step: &Step) -> Result<()> {
+        // Plans of format 1 have no step that shares.
+        if layer_of(&mut self.layers, step).needed.is_none() {
+            let counts = self.count_picks(resources, run, step)?;
+            let layer = layer_of(&mut self.layers, step);
+            layer.fetch_the_rest(&self.copiers[&layer.device], &counts);
+        }
+        let (layer, gpu_stream) = (layer_of(&mut self.layers, step), gpu_stream(resources, step));
+        let mut fetch = layer.fetches.pop_front().expect("the verifier gives each group a fetch");
+        let is_last = fetch.experts.end == layer.table.experts();
+        if fetch.experts.start == 0 && layer.cpu_share.as_ref().is_some_and(CpuShare::has_work) {
+            // The kernel that hands over the inputs is just ahead.
+            gpu_stream.finish()?;
+        }
+        layer.gather_hits(gpu_stream, &fetch)?;
+        if let Some(mut share) = layer.cpu_share.take() {
+            let routed = routed(&resources.plan.programs[run.program()], step);
+            while share.has_work() && (is_last || fetch.under_way() > 0) {
+                share.compute_some(layer, routed, resources.processor)?;
+            }
+            layer.cpu_share = Some(share).filter(|_| !is_last);
+        }
+        layer.needed.take_if(|_| is_last);
+        fetch.deliveries.into_iter().try_for_each(|(_, delivery)| delivery.wait())?;
+        self.copiers.get_mut(&layer.device).expect("every GPU with slots has one").recycle(fetch.free);
+        Ok(())
+    }
+
+    /// Waits for the layer's routing, and gives the number of picks of each expert.
+    fn count_picks(&mut self, resources: &Resources, run: &Run, step: &Step) -> Result<Vec<u32>> {
+        let (layer, tokens) = (layer_of(&mut self.layers, step), run.control().tokens);
+        gpu_stream(resources, step).finish()?;
+        let picks = accesses(step).picks.expect("the verifier gives this kind its picks");
+        self.picks.resize((picks.extent.at(0, tokens) / 4) as usize, 0);
+        resources.memory.read(resources.memory.buffer(picks.buffer), &mut self.picks)?;
+        check_picks(layer, &self.picks)?;
+        let mut counts = vec![0; layer.table.experts() as usize];
+        self.picks.iter().for_each(|&expert| counts[expert as usize] += 1);
+        layer.table.note((0..).zip(counts.iter().copied()), tokens);
+        Ok(counts)
     }
 }
 
@@ -110,42 +150,52 @@ pub struct Fetch {
     staging: Region,
     /// When the buffer may be written.
     free: Event,
-    /// Absent until it is known what is worth moving.
-    pub delivery: Option<Delivery>,
+    /// Each with its experts, in order: first the likely ones, and after the routing the rest.
+    deliveries: Vec<(Vec<u32>, Delivery)>,
+}
+
+impl Fetch {
+    fn has_started(&self, expert: u32) -> bool {
+        self.deliveries.iter().any(|(experts, _)| experts.binary_search(&expert).is_ok())
+    }
+
+    /// How many experts may not have arrived.
+    pub fn under_way(&mut self) -> usize {
+        let size =
+            |(experts, delivery): &mut (Vec<u32>, Delivery)| if delivery.has_arrived() { 0 } else { experts.len() };
+        self.deliveries.iter_mut().map(size).sum()
+    }
+
+    /// Brings the wanted experts that no slot holds, with neighbours in one copy.
+    fn start(&mut self, layer: &Layer, copier: &Copier, is_wanted: impl Fn(u32) -> bool) {
+        let is_missing = |expert| layer.table.slot_of(expert).is_none() && !self.has_started(expert);
+        let missing: Vec<_> = self.experts.clone().filter(|&expert| is_wanted(expert) && is_missing(expert)).collect();
+        missing.iter().for_each(|&expert| layer.read_ahead(expert));
+        let copy = |run: &[u32]| {
+            let part = |region: Region, index: u32| {
+                region.part(u64::from(index) * layer.expert_bytes, run.len() as u64 * layer.expert_bytes)
+            };
+            (part(layer.experts, run[0]), part(self.staging, run[0] - self.experts.start))
+        };
+        if !missing.is_empty() {
+            let delivery = copier.start(missing.chunk_by(|a, b| a + 1 == *b).map(copy).collect(), Some(self.free));
+            self.deliveries.push((missing, delivery));
+        }
+    }
 }
 
 impl Layer {
-    /// The group's experts that the chunk picked, or all of them until that is known.
-    fn wanted(&self, fetch: &Fetch) -> impl Iterator<Item = u32> {
-        fetch.experts.clone().filter(|&expert| self.picked.as_ref().is_none_or(|picked| picked[expert as usize]))
+    /// `counts` are the picks of each expert that the GPU computes.
+    fn fetch_the_rest(&mut self, copier: &Copier, counts: &[u32]) {
+        let mut fetches = std::mem::take(&mut self.fetches);
+        fetches.iter_mut().for_each(|fetch| fetch.start(self, copier, |expert| counts[expert as usize] > 0));
+        (self.fetches, self.needed) = (fetches, Some(counts.iter().map(|&count| count > 0).collect()));
     }
 
-    fn start_fetches(&mut self, copier: &Copier) {
-        for index in 0..self.fetches.len() {
-            let fetch = &self.fetches[index];
-            if fetch.delivery.is_none() {
-                self.fetches[index].delivery = Some(copier.start(self.misses(fetch), Some(fetch.free)));
-            }
-        }
-    }
-
-    /// The copies that bring the wanted experts that no slot holds, with neighbours joined.
-    fn misses(&self, fetch: &Fetch) -> Copies {
-        let missing = self.wanted(fetch).filter(|&expert| self.table.slot_of(expert).is_none());
-        let missing: Vec<_> = missing.inspect(|&expert| self.read_ahead(expert)).collect();
-        let copy = |run: &[u32]| {
-            let part = |region: Region, index: u32| {
-                region.part(u64::from(index) * self.expert_bytes, run.len() as u64 * self.expert_bytes)
-            };
-            (part(self.experts, run[0]), part(fetch.staging, run[0] - fetch.experts.start))
-        };
-        missing.chunk_by(|a, b| a + 1 == *b).map(copy).collect()
-    }
-
-    /// Has the step's own queue copy the wanted experts that are in slots.
+    /// Has the step's own queue copy the needed experts that are in slots.
     fn gather_hits(&self, gpu_stream: &GpuStream, fetch: &Fetch) -> Result<()> {
-        let driver = gpu_stream.enter()?;
-        for expert in self.wanted(fetch) {
+        let (driver, needed) = (gpu_stream.enter()?, self.needed.as_deref().expect("the layer has routed"));
+        for expert in fetch.experts.clone().filter(|&expert| needed[expert as usize]) {
             let Some(slot) = self.table.slot_of(expert) else { continue };
             let transfer =
                 self.item(self.slots, slot).transfer_to(self.item(fetch.staging, expert - fetch.experts.start));

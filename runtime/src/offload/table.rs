@@ -6,6 +6,9 @@ const HALF_LIFE: f32 = 512.0;
 const LEAD_FACTOR: f32 = 1.5;
 const LEAD_USES: f32 = 2.0;
 
+/// What an expert is credited with for the text that has not been seen.
+const UNSEEN_USES: f32 = 0.1;
+
 /// The score of an expert that must not get a slot.
 const UNWANTED: f32 = -1.0;
 
@@ -47,6 +50,13 @@ impl Table {
         self.scores[expert as usize]
     }
 
+    /// How many of so many picks each expert can be expected to get.
+    pub fn expected(&self, picks: u32) -> impl Fn(u32) -> f32 {
+        let prior = UNSEEN_USES * self.use_weight;
+        let total = self.scores.iter().sum::<f32>() + prior * self.scores.len() as f32;
+        move |expert| picks as f32 * (self.score(expert) + prior) / total
+    }
+
     pub fn counts(&self) -> &[u64] {
         &self.counts
     }
@@ -62,8 +72,8 @@ impl Table {
         self.scores.iter_mut().zip(profile).for_each(|(score, &count)| *score = scale * count as f32);
     }
 
-    /// Notes the picks of a run. However long a prompt is, it outweighs only half of what came before.
-    pub fn note(&mut self, picks: &[u32], tokens: u32) {
+    /// Notes how often a run picked each expert. However long a prompt is, it outweighs only half of what came before.
+    pub fn note(&mut self, picks: impl IntoIterator<Item = (u32, u32)>, tokens: u32) {
         let worth = HALF_LIFE.min(tokens as f32);
         self.use_weight *= (worth / HALF_LIFE).exp2();
         if self.use_weight > 1e12 {
@@ -71,9 +81,9 @@ impl Table {
             self.use_weight = 1.0;
         }
         let weight = self.use_weight * worth / tokens as f32;
-        for &expert in picks {
-            self.scores[expert as usize] += weight;
-            self.counts[expert as usize] = self.counts[expert as usize].saturating_add(1);
+        for (expert, count) in picks {
+            self.scores[expert as usize] += weight * count as f32;
+            self.counts[expert as usize] = self.counts[expert as usize].saturating_add(count.into());
         }
     }
 
@@ -83,8 +93,12 @@ impl Table {
         self.use_weight = other.use_weight;
         for &expert in other.expert_in.iter().flatten() {
             self.scores[expert as usize] = UNWANTED;
-            self.slot_of(expert).into_iter().for_each(|slot| self.empty(slot));
+            self.evict(expert);
         }
+    }
+
+    pub fn evict(&mut self, expert: u32) {
+        self.slot_of(expert).into_iter().for_each(|slot| self.empty(slot));
     }
 
     pub fn empty(&mut self, slot: u32) {
@@ -150,11 +164,19 @@ mod tests {
         let mut table = Table::new(6, 2);
         table.start_counting(Some(&[1, 900, 0, 5, 700, 2]));
         assert_eq!(table.rebalance(usize::MAX), [(1, 0), (4, 1)]);
-        table.note(&[3], 1);
+        table.note([(3, 1)], 1);
         assert_eq!(table.rebalance(usize::MAX), [], "one use is no lead");
-        (0..100_000).for_each(|_| table.note(&[3, 1], 1));
+        (0..100_000).for_each(|_| table.note([(3, 1), (1, 1)], 1));
         assert_eq!(table.rebalance(usize::MAX), [(3, 1)]);
         assert_eq!((held(&table), table.counts()[3]), (vec![1, 3], 100_006));
+    }
+
+    #[test]
+    fn picks_are_expected_evenly_at_first_and_then_as_they_have_come() {
+        let mut table = Table::new(4, 0);
+        assert_eq!(table.expected(100)(3), 25.0);
+        table.note([(0, 3000), (1, 1000)], 4000);
+        assert_eq!([0, 1, 2].map(table.expected(100)).map(f32::round), [75.0, 25.0, 0.0]);
     }
 
     #[test]
@@ -173,7 +195,7 @@ mod tests {
     #[test]
     fn an_admitted_expert_takes_an_empty_slot_then_the_coldest_but_never_one_in_use() {
         let mut table = Table::new(5, 2);
-        table.note(&[0, 0, 1], 3);
+        table.note([(0, 2), (1, 1)], 3);
         assert_eq!((table.admit(0, &[]), table.admit(1, &[])), (Some(0), Some(1)));
         assert_eq!(table.admit(2, &[2]), Some(1));
         assert_eq!(table.admit(3, &[2, 3]), Some(0));

@@ -31,6 +31,28 @@ fn few_slots_on_the_emulator() {
 
 #[test]
 #[ignore = "slow"]
+fn the_cpu_takes_the_experts_of_a_chunk_that_few_tokens_pick_on_the_emulator() {
+    let built = offloaded("--expert-slots 2");
+    let score = |share: &str| built.score(&TOKENS[..27], &format!("--step 9 --skip-checks --link-share {share}"));
+    let (on_gpu, halved, on_cpu) = (score("1"), score("0.5"), score("0"));
+    for found in [&on_gpu, &halved, &on_cpu] {
+        found.assert_near(&expected("logits").rows(0..27), &MANIFEST["tolerances"]["float"], "short chunks");
+    }
+    assert!(on_gpu != halved && halved != on_cpu, "the CPU rounds differently, so it took nothing");
+}
+
+/// There are just enough slots for one token, and the emulator carries out a copy only when it is waited for.
+#[test]
+#[ignore = "slow"]
+fn prefetched_experts_arrive_before_they_are_used_on_the_emulator() {
+    let built = offloaded("--expert-slots 4");
+    assert!(built.plan().features().contains(&"expert-prefetch"));
+    built.assert_scores(24, "--step 1 --link-share 1 --skip-checks", "float");
+    built.assert_scores(24, "--step 8 --link-share 1 --skip-checks", "float");
+}
+
+#[test]
+#[ignore = "slow"]
 fn the_start_up_checks_and_8_bit_activations_on_the_emulator() {
     fixture(&format!("{AMPERE} --expert-slots 5")).assert_scores(64, "--step 8 --link-share 0.3", "int8");
 }
@@ -73,7 +95,13 @@ fn drafts_and_rejected_tokens_on_the_emulator() {
 fn few_slots_on_a_real_gpu() {
     let options = format!("{REAL_GPU} --precision float --expert-slots 5");
     let built = fixture(&options);
-    for steps in ["--step 1 --link-share 1", "--step 7 --link-share 0.5", "--step 7 --link-share 0", "--step 300"] {
+    for steps in [
+        "--step 1 --link-share 1",
+        "--step 7 --link-share 0.5",
+        "--step 7 --link-share 0",
+        "--step 9 --link-share 0.5",
+        "--step 300",
+    ] {
         built.assert_scores(300, steps, "float");
     }
     assert!(converse(&fixture(&format!("{options} --kv-resident 64"))).0 > 0);
@@ -113,7 +141,10 @@ fn a_host_that_never_answers_is_a_named_fault_on_the_emulator() {
     built.try_score(&TOKENS[..2], &format!("{options} --emulate-crash=post:2")).failed(5, &["ILLEGAL_ADDRESS"]);
     let mut plan = built.plan();
     let steps = &mut plan.programs[0].steps;
-    steps.remove(steps.iter().rposition(|step| step.action == Action::Experts(ExpertStep::Serve)).unwrap());
+    let last_serve = |steps: &[Step]| steps.iter().rposition(|step| step.action == Action::Experts(ExpertStep::Serve));
+    steps.remove(last_serve(steps).unwrap());
+    let prefetching = last_serve(steps).unwrap();
+    steps[prefetching].accesses.truncate(3);
     built.replace_plan(&plan);
     built.try_score(&TOKENS[..2], options).failed(5, &["waited for the host", "500 ms", "kernel pull", "layer 3"]);
 }
@@ -153,7 +184,7 @@ fn slots(plan: &mut Plan, layer: usize) -> &mut Buffer {
 #[test]
 fn the_verifier_refuses_unsound_tiers() {
     type Mutation = fn(&mut Plan);
-    let mutations: [(Rule, &str, Mutation); 10] = [
+    let mutations: [(Rule, &str, Mutation); 16] = [
         (Rule::Bounds, "divide", |plan| slots(plan, 0).bytes -= 16),
         (Rule::Overlap, "starts at byte", |plan| slots(plan, 1).offset -= 512),
         (Rule::Overlap, "only a chunk may borrow", |plan| slots(plan, 0).offset = 0),
@@ -177,6 +208,31 @@ fn the_verifier_refuses_unsound_tiers() {
         (Rule::Operation, "expert mailbox", |plan| {
             let (steps, index) = step(plan, ExpertStep::Serve);
             steps[index].accesses[2].extent.fixed -= 1;
+        }),
+        (Rule::Order, "still being filled", |plan| {
+            let (steps, index) = step(plan, ExpertStep::Serve);
+            steps[index].accesses[4] = Access { mode: Mode::Update, ..steps[index].accesses[1] };
+        }),
+        (Rule::Role, "prefetches into", |plan| {
+            let (steps, index) = step(plan, ExpertStep::Serve);
+            steps[index].accesses[4] = steps[index].accesses[2];
+        }),
+        (Rule::Operation, "predicted picks", |plan| {
+            let (steps, index) = step(plan, ExpertStep::Serve);
+            steps[index].accesses[3].extent.fixed -= 4;
+        }),
+        (Rule::Operation, "expert handover", |plan| {
+            let (steps, index) = step(plan, ExpertStep::Share);
+            steps[index].accesses[2].extent.fixed -= 4;
+        }),
+        (Rule::Order, "picks of an earlier layer", |plan| {
+            let (steps, index) = step(plan, ExpertStep::Share);
+            steps.insert(index, steps[index].clone());
+        }),
+        (Rule::Order, "picks of another layer", |plan| {
+            let (steps, index) = step(plan, ExpertStep::Share);
+            let last = steps.iter().rposition(|step| step.action == Action::Experts(ExpertStep::Share)).unwrap();
+            steps.swap(index, last);
         }),
         (Rule::Owner, "GPU's queue", |plan| {
             let (steps, index) = step(plan, ExpertStep::Serve);
@@ -207,7 +263,9 @@ fn experts_are_staged_in_groups_on_the_emulator() {
         let steps = built.plan().programs.into_iter().flat_map(|program| program.steps);
         assert_eq!(steps.filter(|step| step.action == Action::Experts(ExpertStep::Stage)).count(), 2 * 6);
         // Two chunks fetch ahead of their routing, and the last only what it picks.
-        built.score(&tokens, "").assert_near(&expected, &MANIFEST["tolerances"]["float"], &machine);
+        for share in ["--link-share 1", "--link-share 0.4"] {
+            built.score(&tokens, share).assert_near(&expected, &MANIFEST["tolerances"]["float"], &machine);
+        }
     }
 }
 
@@ -220,6 +278,7 @@ fn the_verifier_refuses_groups_that_are_out_of_turn_or_not_whole() {
     let shrink = |offset: u64, by: u64| {
         move |plan: &mut Plan| {
             let (steps, _) = step(plan, ExpertStep::Fetch);
+            steps.retain(|step| step.action != Action::Experts(ExpertStep::Share));
             for step in steps.iter_mut().filter(|step| step.accesses.get(1).is_some_and(|each| each.buffer == slots)) {
                 step.accesses[0].offset += offset;
                 [0, 2].into_iter().for_each(|access| step.accesses[access].extent.fixed -= by);

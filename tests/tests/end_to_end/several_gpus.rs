@@ -170,9 +170,9 @@ fn a_layer_split_with_experts_and_the_cache_on_the_host_on_the_emulator() {
 #[test]
 #[ignore = "slow"]
 fn a_peer_takes_the_picks_that_the_first_gpu_lacks_on_the_emulator() {
-    // Each GPU has room for half of the experts, so nothing is left for the CPU.
+    // Each GPU has room for half of the experts, so only the first token after each of the three chunks can miss.
     let (hits, picks) = converse(&fixture(&format!("{PAIR} --split peer --precision float --expert-slots 8")));
-    assert_eq!(hits, picks);
+    assert!(hits + 3 * picks / 45 >= picks, "{hits} of {picks}");
 
     let built = fixture(&format!("{PAIR} --split peer --precision float --expert-slots 4"));
     check_logits(&built, "--step 5 --devices 0,0 --emulate-gpus=86:12000000000");

@@ -143,6 +143,15 @@ pub fn expect_random_reads(map: &Mmap, range: Range<usize>) {
     let _ = map.advise_range(memmap2::Advice::Random, range.start, range.len());
 }
 
+/// The page faults of this thread that had to read from a disk.
+pub fn disk_waits() -> Option<u64> {
+    let mut usage = std::mem::MaybeUninit::uninit();
+    // SAFETY: the call fills the record if it succeeds.
+    unsafe {
+        (libc::getrusage(libc::RUSAGE_THREAD, usage.as_mut_ptr()) == 0).then(|| usage.assume_init().ru_majflt as u64)
+    }
+}
+
 pub fn will_need(addresses: impl Iterator<Item = Range<usize>>) {
     // SAFETY: the call takes no pointer.
     let page_bytes = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;

@@ -193,6 +193,11 @@ pub fn prefer_huge_pages(_map: &MmapMut, _range: Range<usize>) {}
 /// Windows takes such a hint only as a file is opened.
 pub fn expect_random_reads(_map: &Mmap, _range: Range<usize>) {}
 
+/// Windows does not count a thread's hard faults.
+pub fn disk_waits() -> Option<u64> {
+    None
+}
+
 pub fn will_need(addresses: impl Iterator<Item = Range<usize>>) {
     let entry = |range: Range<usize>| WIN32_MEMORY_RANGE_ENTRY {
         VirtualAddress: range.start as *mut _,

@@ -40,18 +40,26 @@ ENTRY {
         if (present(BIAS) && row_in(tile + i) < Weights::ROWS)
             biases[i] = memory.load<float, 2>(BIAS, row_in(tile + i));
     }
+    // All loads go ahead of the first store, or each would wait for the store before it.
+    if constexpr (EPILOGUE == Add) {
+        UNROLL for (u32 i = 0; i < 4 * BUNDLES; ++i) {
+            const u32 bundle = i / 4, token = min_u32(token_in(bundle, i % 2), batch.count - 1);
+            const u32 row = min_u32(row_in(tile + i / 2 % 2), STRIDE - 2);
+            const auto before = memory.load<float, 2>(OUTPUT, (batch.first + token) * STRIDE + row);
+            Floats& own = sums[i / 2 % 2][bundle];
+            UNROLL for (u32 j = 0; j < 2; ++j) own[2 * j + i % 2] = own[2 * j + i % 2] * factor + before[j];
+        }
+    }
     each_token(sums, batch.count, [&](u32 token, auto first, auto second) {
         UNROLL for (u32 i = 0; i < 2; ++i) {
             const u32 row = row_in(tile + i), index = (batch.first + token) * STRIDE + row;
             if (row >= STRIDE) continue;
             auto values = i ? second : first;
             UNROLL for (u32 j = 0; j < 2; ++j) {
-                values[j] = row < Weights::ROWS ? activate(values[j] * factor + biases[i][j]) : 0;
+                const float sum = EPILOGUE == Add ? values[j] : values[j] * factor;
+                values[j] = row < Weights::ROWS ? activate(sum + biases[i][j]) : 0;
             }
-            if constexpr (EPILOGUE == Add) {
-                const auto before = memory.load<float, 2>(OUTPUT, index);
-                memory.store<float>(OUTPUT, index, Vector<float, 2>{before[0] + values[0], before[1] + values[1]});
-            } else if constexpr (EPILOGUE == Store) {
+            if constexpr (EPILOGUE == Add || EPILOGUE == Store) {
                 memory.store<float>(OUTPUT, index, values);
             } else {
                 memory.store<u16>(OUTPUT, index, pack_half2(values[0], values[1]));

@@ -151,11 +151,14 @@ DEVICE void gemm(Sums& sums, Input& activations, TileStream<First> first, TileSt
     }
 }
 
+// One of the two tokens of a bundle that this lane has sums for.
+DEVICE u32 token_in(u32 bundle, u32 which) { return 8 * bundle + 2 * MMA_THREAD + which; }
+
 // Calls `action(token, first, second)` for each token that this lane holds, with its rows 2 g and 2 g + 1 of both
 // tiles.
 template <class Action> DEVICE void each_token(const Sums& sums, u32 count, Action action) {
     UNROLL for (u32 i = 0; i < 2 * BUNDLES; ++i) {
-        const u32 bundle = i / 2, token = 8 * bundle + 2 * MMA_THREAD + i % 2;
+        const u32 bundle = i / 2, token = token_in(bundle, i % 2);
         if (token < count) {
             action(token, Vector<float, 2>{sums[0][bundle][i % 2], sums[0][bundle][2 + i % 2]},
                    Vector<float, 2>{sums[1][bundle][i % 2], sums[1][bundle][2 + i % 2]});

@@ -5,7 +5,8 @@
 //            ORDER          u32 [T * USED], written: the sorted assignments
 //            BATCHES        u32 [batch][expert, first in ORDER, count, unused], written; spare batches are zero
 //            FIRST_BATCHES  u32 [EXPERTS], optional, written: each expert's first batch
-// Constants  EXPERTS, USED, TOKENS (the most in a batch)
+//            HANDOVER       optional: u32 [EXPERTS] at byte FLAGS_AT. A flagged expert is the CPU's, and gets no batch
+// Constants  EXPERTS, USED, TOKENS (the most in a batch), FLAGS_AT
 // Grid       One block of 1024 threads.
 // Shared     COUNTS         u32 [THREADS][HELD]: each expert's count, and later its next place in ORDER
 //            ROOM           u32 [2][WARPS], for two scans
@@ -35,6 +36,11 @@ ENTRY {
             }
         }
     };
+    bool on_cpu[HELD];
+    UNROLL for (u32 i = 0; i < HELD; ++i) {
+        const u32 expert = thread_index() * HELD + i;
+        on_cpu[i] = present(HANDOVER) && expert < EXPERTS && memory.load<u32>(HANDOVER, FLAGS_AT / 4 + expert);
+    }
     for (u32 expert = thread_index(); expert < HELD * THREADS; expert += THREADS) counts[expert] = 0;
     for (u32 batch = thread_index(); batch < divide_up(assignments, TOKENS) + EXPERTS; batch += THREADS) {
         memory.store<u32>(BATCHES, 4 * batch, Vector<u32, 4>{});
@@ -47,13 +53,13 @@ ENTRY {
     u32 members = 0, batches = 0;
     for (u32 i = 0; i < HELD; ++i) {
         members += own[i];
-        batches += divide_up(own[i], TOKENS);
+        batches += on_cpu[i] ? 0 : divide_up(own[i], TOKENS);
     }
     u32 first = exclusive_scan(members, room), batch = exclusive_scan(batches, room + WARPS);
     for (u32 i = 0; i < HELD; ++i) {
         const u32 count = own[i], expert = thread_index() * HELD + i;
         if (present(FIRST_BATCHES) && expert < EXPERTS) memory.store<u32>(FIRST_BATCHES, expert, batch);
-        for (u32 done = 0; done < count; done += TOKENS) {
+        for (u32 done = 0; done < count && !on_cpu[i]; done += TOKENS) {
             memory.store<u32>(BATCHES, 4 * batch++,
                               Vector<u32, 4>{expert, first + done, min_u32(TOKENS, count - done), 0});
         }
