@@ -222,10 +222,12 @@ impl Executor {
         if self.step_by_step {
             return self.run_stepwise(run);
         }
-        match self.run_groups(run) {
-            Err(_) if self.fault().kind == abi::FAULT_HOST_LATE => self.run_again(run),
-            outcome => outcome,
+        let outcome = self.run_groups(run);
+        let was_late = outcome.is_err() && self.fault().kind == abi::FAULT_HOST_LATE;
+        if self.plan.programs[run.program].kind == ProgramKind::Decode {
+            self.offload.prefetcher.count_step(was_late);
         }
+        if was_late { self.run_again(run) } else { outcome }
     }
 
     fn run_stepwise(&mut self, run: &Run) -> Result<()> {

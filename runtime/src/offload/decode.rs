@@ -55,7 +55,7 @@ impl Offload {
         mailbox.take_request(&mut room.experts, &mut room.weights);
         check_picks(layer, &room.experts)?;
         layer.table.note(room.experts.iter().map(|&expert| (expert, 1)), tokens);
-        let may_pull = prefetcher.arrive(layer)? && layer.is_pinned();
+        prefetcher.arrive(layer)?;
         let mut excess = 0.0;
         if let Some(Prefetch { predicted, slots }) = prefetch {
             prefetcher.predicted.resize(picks, 0);
@@ -66,7 +66,7 @@ impl Offload {
         let layer = layer_of(layers, step);
         let on_gpu = room.find_misses(layer);
         let wanted = match *link_share {
-            _ if !may_pull => 0,
+            _ if !layer.is_pinned() => 0,
             Some(share) => (share * room.misses.len() as f64).round() as usize,
             None => layer.costs.best_pulls(room.misses.len(), on_gpu, excess),
         };

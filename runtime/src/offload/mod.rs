@@ -116,7 +116,7 @@ pub struct Offload {
     /// A chunk has emptied slots, or changed what is worth keeping. So many decode steps go ahead of the refill, so
     /// that an answer's first token does not wait for it.
     steps_to_refill: Option<u32>,
-    prefetcher: Prefetcher,
+    pub prefetcher: Prefetcher,
     /// The host's thread must not compute while other GPUs wait for their launches.
     pub feeds_several_gpus: bool,
     runs: u32,
@@ -276,7 +276,6 @@ impl Offload {
             (0..layer.table.slots()).for_each(|slot| layer.table.empty(slot));
         }
         self.steps_to_refill = Some(0);
-        self.prefetcher.settle()?;
         let serving = program.steps.iter().filter(|step| step.action == Action::Experts(ExpertStep::Serve));
         memory.zero(serving.map(|step| memory.buffer(accesses(step).buffer.buffer)))
     }

@@ -4,13 +4,11 @@ use super::copier::Copier;
 use super::{Layer, check_picks};
 use crate::Result;
 use crate::gpu_stream::GpuStream;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 use strata_command::console;
 
-/// Far more than any copy takes, and well within what a kernel waits for the host.
-const PATIENCE: Duration = Duration::from_millis(100);
-/// A driver that holds copies back until the graph has ended does so every time.
-const MOST_STALLS: u32 = 3;
+/// A driver that holds copies back until the graph has ended makes the host late in every step, where a pause does so in one.
+const MOST_LATE_STEPS: u32 = 4;
 
 #[derive(Default)]
 pub struct Prefetcher {
@@ -23,48 +21,45 @@ pub struct Prefetcher {
     busy: Option<GpuStream>,
     /// When the layer before had all its experts.
     served: Option<Instant>,
-    stalls: u32,
+    /// In a row.
+    late_steps: u32,
 }
 
 impl Prefetcher {
-    /// Called when a layer asks for its experts. False if their copies are stuck, so that no slot may be filled.
-    pub fn arrive(&mut self, layer: &mut Layer) -> Result<bool> {
-        let asked = Instant::now();
+    /// Called when a layer asks for its experts, and waits for those that were started.
+    pub(super) fn arrive(&mut self, layer: &mut Layer) -> Result<()> {
         if let Some(served) = self.served.take() {
-            layer.costs.observe_lead(asked.saturating_duration_since(served).as_secs_f64());
+            layer.costs.observe_lead(served.elapsed().as_secs_f64());
         }
-        let Some(gpu_stream) = self.busy.as_ref().filter(|_| !self.started.is_empty()) else { return Ok(true) };
-        loop {
-            // Read ahead of the look at the stream, so that a pause of this process is no stall.
-            let is_overdue = asked.elapsed() > PATIENCE;
-            if gpu_stream.enter()?.is_idle(gpu_stream.stream)? {
-                (self.busy, self.stalls) = (None, 0);
-                return Ok(true);
-            }
-            if is_overdue {
-                break;
-            }
-        }
-        self.started.drain(..).for_each(|expert| layer.table.evict(expert));
-        self.stalls += 1;
-        if self.stalls == MOST_STALLS {
-            console::log("warning: the driver holds copies back while a step runs, so experts are not prefetched.");
-        }
-        Ok(false)
+        self.wait()
     }
 
-    /// Waits for every copy. No kernel may be waiting for the host.
-    pub fn settle(&mut self) -> Result<()> {
-        self.started.clear();
-        self.served = None;
+    fn wait(&mut self) -> Result<()> {
         self.busy.take().map_or(Ok(()), |gpu_stream| gpu_stream.finish())
     }
 
+    /// Comes before every run, since the last may have been given up half way.
+    pub fn settle(&mut self) -> Result<()> {
+        self.served = None;
+        self.started.clear();
+        self.wait()
+    }
+
+    /// Comes after a decode step's graph has run, in time or not.
+    pub fn count_step(&mut self, was_late: bool) {
+        if self.late_steps < MOST_LATE_STEPS {
+            self.late_steps = if was_late { self.late_steps + 1 } else { 0 };
+            if self.late_steps == MOST_LATE_STEPS {
+                console::log("warning: the driver seems to hold copies back, so experts are not prefetched.");
+            }
+        }
+    }
+
     /// Finds what `next` lacks of the predicted picks. Gives the seconds of copying that do not fit before it asks.
-    pub fn choose(&mut self, next: &Layer) -> Result<f64> {
+    pub(super) fn choose(&mut self, next: &Layer) -> Result<f64> {
         check_picks(next, &self.predicted)?;
         self.wanted.clear();
-        if !next.is_pinned() || self.busy.is_some() || self.stalls >= MOST_STALLS {
+        if !next.is_pinned() || self.late_steps == MOST_LATE_STEPS {
             return Ok(0.0);
         }
         let used = next.picks_per_token as usize;
@@ -77,7 +72,13 @@ impl Prefetcher {
     }
 
     /// Starts as many of the chosen as can arrive in time. `idle` is how long the link has before this layer is done.
-    pub fn start(&mut self, next: &mut Layer, copier: &Copier, idle: f64, link_share: Option<f64>) -> Result<()> {
+    pub(super) fn start(
+        &mut self,
+        next: &mut Layer,
+        copier: &Copier,
+        idle: f64,
+        link_share: Option<f64>,
+    ) -> Result<()> {
         let count = match link_share {
             Some(share) => (share * self.wanted.len() as f64).round() as usize,
             None => next.costs.prefetches(idle),
@@ -109,6 +110,6 @@ impl Prefetcher {
 /// No copy may outlive the memory.
 impl Drop for Prefetcher {
     fn drop(&mut self) {
-        _ = self.settle();
+        _ = self.wait();
     }
 }

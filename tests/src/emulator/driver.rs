@@ -397,7 +397,11 @@ impl Driver for EmulatedDriver {
     fn is_idle(&self, stream: Stream) -> Result<bool> {
         self.call("cuStreamQuery", |state| {
             let end = state.end_of(stream)?;
-            run_until(&mut state.queues, end).inspect_err(|cause| state.failure = Some(cause.clone()))
+            let others = (0..state.queues.len()).filter(|&other| state.options.one_queue && other != end.stream);
+            let ahead: Vec<_> = others.map(|stream| Point { stream, done: state.queues[stream].issued() }).collect();
+            let mut points = ahead.into_iter().chain([end]);
+            let reached = points.try_fold(true, |moves, point| Ok(moves && run_until(&mut state.queues, point)?));
+            reached.inspect_err(|cause: &String| state.failure = Some(cause.clone()))
         })
     }
 

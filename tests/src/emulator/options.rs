@@ -29,6 +29,9 @@ pub struct Options {
     /// KERNEL:N stops the host after that kernel's Nth launch, until a later launch of it has ended or none is left
     #[arg(long = "emulate-pause", value_delimiter = ',', value_parser = parse_named_number)]
     pub pauses: Vec<(String, u32)>,
+    /// While a kernel waits for the host, no other stream moves
+    #[arg(long = "emulate-one-queue", action = clap::ArgAction::Set, default_value_t = false)]
+    pub one_queue: bool,
     #[command(flatten)]
     pub pinning: Pinning,
 }

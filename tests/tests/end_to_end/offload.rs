@@ -49,6 +49,11 @@ fn prefetched_experts_arrive_before_they_are_used_on_the_emulator() {
     assert!(built.plan().features().contains(&"expert-prefetch"));
     built.assert_scores(24, "--step 1 --link-share 1 --skip-checks", "float");
     built.assert_scores(24, "--step 8 --link-share 1 --skip-checks", "float");
+
+    let held_back = "--step 1 --link-share 1 --skip-checks --emulate-one-queue=true";
+    built.assert_scores(8, held_back, "float");
+    let log = built.try_score(&TOKENS[..8], held_back).stderr;
+    assert_eq!(["experts are not prefetched", "runs again"].map(|line| log.matches(line).count()), [1, 4], "{log}");
 }
 
 #[test]
