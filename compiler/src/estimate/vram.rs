@@ -36,11 +36,15 @@ pub(super) fn survey(plan: &Plan, layers: usize) -> (Vec<Vram>, Vec<f64>) {
             }
         }
     }
+    let scratch = plan.buffers.iter().filter(|buffer| buffer.role == Role::Scratch);
+    let has_scratch: BTreeSet<_> = scratch.map(|buffer| buffer.arena).collect();
     for (device, gpu) in gpus.iter_mut().enumerate() {
         let (mut scratch_end, mut caches_end, mut caches) = (0, 0, 0);
         for (_, buffer) in (0..).map(BufferId).zip(&plan.buffers).filter(|(id, _)| on_gpu(*id) == Some(device)) {
             match buffer.role {
-                Role::Scratch => scratch_end = scratch_end.max(buffer.offset + buffer.bytes),
+                Role::Scratch | Role::Exchange if has_scratch.contains(&buffer.arena) => {
+                    scratch_end = scratch_end.max(buffer.offset + buffer.bytes)
+                }
                 Role::Slots { .. } => {
                     caches_end = caches_end.max(buffer.offset + buffer.bytes);
                     caches += buffer.bytes;

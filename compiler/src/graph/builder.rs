@@ -189,7 +189,7 @@ impl<'a> Builder<'a> {
     }
 
     pub(super) fn keep_for_next_program(&mut self, scratch: BufferId) {
-        self.graph.buffers[scratch.index()] = Node { name: "chunk residual".into(), storage: Storage::Exchange };
+        self.graph.buffers[scratch.index()] = Node { name: "chunk residual".into(), storage: Storage::ChunkResult };
     }
 
     /// Starts a program with the rows of the last chunk's residual that a run asks for.

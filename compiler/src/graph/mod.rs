@@ -122,6 +122,8 @@ pub(crate) enum Storage {
     PerPosition,
     /// Passed between programs on the device that computes.
     Exchange,
+    /// The same, but only from a chunk to the head that follows it.
+    ChunkResult,
     /// Passed between programs and the runtime.
     Port,
     Conversations,

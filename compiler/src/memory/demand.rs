@@ -32,6 +32,10 @@ pub(super) enum Home {
         arena: String,
         place: Place,
     },
+    /// Bytes of its own at the end of a GPU's scratch, which an expert cache may use between chunks.
+    AfterScratch {
+        device: u32,
+    },
     /// Its place in a mapped file. It counts against the RAM if it is `resident`.
     Mapped {
         arena: &'static str,
@@ -100,7 +104,10 @@ pub(super) fn demands(graph: &Graph, lowered: &Lowered, usages: &[Usage], gpus: 
             Kind::Plain(Storage::Scratch) => scratch(SCRATCH.into(), device),
             Kind::Plain(Storage::Recurrent) => own("state", device, Role::Recurrent),
             Kind::Plain(Storage::PerPosition) => kv_cache(device),
-            Kind::Plain(Storage::Exchange) => own("exchange", device, Role::Exchange),
+            Kind::Plain(Storage::ChunkResult) if on_gpu => {
+                Demand { bytes, role: Role::Exchange, home: Home::AfterScratch { device: owner } }
+            }
+            Kind::Plain(Storage::Exchange | Storage::ChunkResult) => own("exchange", device, Role::Exchange),
             Kind::Plain(Storage::Conversations) if bytes > 0 => {
                 Demand { bytes, role: Role::Exchange, home: Home::Conversations }
             }

@@ -49,10 +49,19 @@ pub(crate) fn plan(graph: &Graph, lowered: &Lowered, target: &Target, options: &
                 host_bytes += if resident { *bytes } else { 0 };
             }
             Home::Conversations => host_bytes += bytes,
-            Home::Scratch { .. } | Home::ExpertCache { .. } | Home::Offloaded(_) | Home::Embeddings { .. } => {}
+            Home::Scratch { .. }
+            | Home::AfterScratch { .. }
+            | Home::ExpertCache { .. }
+            | Home::Offloaded(_)
+            | Home::Embeddings { .. } => {}
         }
     }
     arenas.overlay_scratch(&demands, &usages);
+    for (id, demand) in demands.iter().enumerate() {
+        if let Home::AfterScratch { device } = demand.home {
+            arenas.append(id, demand::SCRATCH, Place::Gpu { device }, demand.bytes);
+        }
+    }
     let host_bytes = arenas.bytes_in(Place::Host).saturating_add(host_bytes);
 
     let mut target = target.clone();
@@ -66,7 +75,7 @@ pub(crate) fn plan(graph: &Graph, lowered: &Lowered, target: &Target, options: &
         device.overhead_bytes += driver::bytes(lowered, index, most_pinned);
         let taken = arenas.bytes_in(Place::Gpu { device: index }).saturating_add(device.overhead_bytes);
         let spare = device.budget_bytes.saturating_sub(taken);
-        let start = decode_scratch_end(&arenas, lowered, &usages, index);
+        let start = decode_scratch_end(&arenas, lowered, &demands, &usages, index);
         experts::place_caches(&mut arenas, &demands, index, start, spare, options.placement.slots);
     }
 
@@ -94,9 +103,16 @@ pub(crate) fn plan(graph: &Graph, lowered: &Lowered, target: &Target, options: &
 }
 
 /// How far into a GPU's scratch arena any program but a prefill chunk or the image encoder reaches.
-fn decode_scratch_end(arenas: &Arenas, lowered: &Lowered, usages: &[usage::Usage], device: u32) -> u64 {
+fn decode_scratch_end(
+    arenas: &Arenas,
+    lowered: &Lowered,
+    demands: &[Demand],
+    usages: &[usage::Usage],
+    device: u32,
+) -> u64 {
     let is_decode = |program: usize| lowered.programs[program].kind.is_graph();
-    let used = (0..usages.len()).filter(|&id| usages[id].life.is_some_and(|life| is_decode(life.program)));
+    let scratch = (0..usages.len()).filter(|&id| matches!(demands[id].home, Home::Scratch { .. }));
+    let used = scratch.filter(|&id| usages[id].life.is_some_and(|life| is_decode(life.program)));
     used.filter_map(|id| arenas.end_in(id, demand::SCRATCH, Place::Gpu { device })).max().unwrap_or(0)
 }
 

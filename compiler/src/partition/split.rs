@@ -88,7 +88,7 @@ impl Replicas {
         let storage = match &buffers[buffer].kind {
             _ if buffers[buffer].device == device => return buffer,
             Kind::Plain(weight @ Storage::Packed { .. }) => weight.clone(),
-            Kind::Plain(Storage::Scratch | Storage::Exchange) => Storage::Scratch,
+            Kind::Plain(Storage::Scratch | Storage::Exchange | Storage::ChunkResult) => Storage::Scratch,
             // Ports serve every GPU. State that two of them shared would be refused by the verifier.
             _ => return buffer,
         };

@@ -110,14 +110,14 @@ fn check_weight(plan: &Plan, buffer: &Buffer, contents: &Contents) -> Verdict {
     Ok(())
 }
 
-/// Only scratch may share bytes, and only with scratch or expert slots.
+/// Scratch may share bytes with scratch, and both it and what programs exchange may lie over expert slots.
 fn check_lasting_buffers_apart(plan: &Plan) -> Verdict {
     let mut buffers: Vec<_> = plan.buffers.iter().filter(|buffer| buffer.bytes > 0).collect();
     buffers.sort_by_key(|buffer| (buffer.arena, buffer.offset));
     let end = |buffer: &Buffer| buffer.offset + buffer.bytes;
     for arena in buffers.chunk_by(|a, b| a.arena == b.arena) {
-        // The scratch buffer and the other buffer that reach furthest so far.
-        let mut furthest: [Option<&Buffer>; 2] = [None; 2];
+        // The buffers that reach furthest so far, of each kind that may share and of the rest.
+        let mut furthest: [Option<&Buffer>; 4] = [None; 4];
         for &buffer in arena {
             for earlier in furthest.into_iter().flatten() {
                 require!(
@@ -130,7 +130,12 @@ fn check_lasting_buffers_apart(plan: &Plan) -> Verdict {
                     end(earlier)
                 );
             }
-            let of_its_kind = &mut furthest[usize::from(buffer.role != Role::Scratch)];
+            let of_its_kind = &mut furthest[match buffer.role {
+                Role::Scratch => 0,
+                Role::Exchange => 1,
+                Role::Slots { .. } => 2,
+                _ => 3,
+            }];
             if of_its_kind.is_none_or(|earlier| end(buffer) > end(earlier)) {
                 *of_its_kind = Some(buffer);
             }

@@ -32,9 +32,10 @@ pub(super) fn check_slots(plan: &Plan, slots: &Buffer) -> Verdict {
     Ok(())
 }
 
-/// Whether scratch may lie over the slots is for [`check_program`] to say.
+/// Whether a buffer may lie over the slots is for [`check_program`] to say.
 pub(super) fn may_share(one: &Role, other: &Role) -> bool {
-    matches!((one, other), (Role::Scratch, Role::Scratch | Role::Slots { .. }) | (Role::Slots { .. }, Role::Scratch))
+    let borrows = |pair| matches!(pair, (&Role::Scratch | &Role::Exchange, &Role::Slots { .. }));
+    (one, other) == (&Role::Scratch, &Role::Scratch) || borrows((one, other)) || borrows((other, one))
 }
 
 pub(super) fn check_step(scope: Scope, step: &Step, kind: ExpertStep) -> Verdict {
@@ -127,7 +128,8 @@ pub(super) fn is_staging(scope: Scope, id: BufferId) -> bool {
     fetches.filter_map(Step::expert_accesses).any(|fetch| fetch.buffer.buffer == id)
 }
 
-/// Before a chunk or an image, the runtime empties the slots that its scratch will cover. It does so for no other program.
+/// Before a chunk or an image, the runtime empties the slots that its scratch will cover. It does so for no other program,
+/// but a head comes before the refill and so may read what the chunk left.
 pub(super) fn check_program(scope: Scope) -> Verdict {
     let (plan, chunk) = (scope.plan, !scope.program.kind.is_graph());
     let all_slots: Vec<_> = plan.buffers.iter().filter(|each| matches!(each.role, Role::Slots { .. })).collect();
@@ -170,7 +172,11 @@ pub(super) fn check_program(scope: Scope) -> Verdict {
             if chunk {
                 let own_use = matches!(step.action, Action::Experts(_)) || !matches!(touched.role, Role::Slots { .. });
                 require!(own_use, Role, "it touches {name}, whose bytes a chunk may have borrowed");
-            } else if touched.role == Role::Scratch && clear_of_slots.insert(access.buffer) {
+            } else if (scope.program.kind, &touched.role, access.mode)
+                == (ProgramKind::Head, &Role::Exchange, Mode::Read)
+            {
+                continue;
+            } else if matches!(touched.role, Role::Scratch | Role::Exchange) && clear_of_slots.insert(access.buffer) {
                 let covered = all_slots.iter().find(|slots| overlap(slots, touched));
                 require!(covered.is_none(), Overlap, "{name} lies over expert slots, which only a chunk may borrow");
             }

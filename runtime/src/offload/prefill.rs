@@ -29,7 +29,7 @@ pub fn aliased(plan: &Plan, program: &Program) -> Vec<AliasedRange> {
     for access in steps.flat_map(|step| &step.accesses) {
         let buffer = &plan.buffers[access.buffer.index()];
         let range = AliasedRange { arena: buffer.arena, start: buffer.offset + access.offset, extent: access.extent };
-        if buffer.role == Role::Scratch && !aliased.contains(&range) {
+        if matches!(buffer.role, Role::Scratch | Role::Exchange) && !aliased.contains(&range) {
             aliased.push(range);
         }
     }

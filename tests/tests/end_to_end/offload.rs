@@ -189,10 +189,18 @@ fn slots(plan: &mut Plan, layer: usize) -> &mut Buffer {
 #[test]
 fn the_verifier_refuses_unsound_tiers() {
     type Mutation = fn(&mut Plan);
-    let mutations: [(Rule, &str, Mutation); 16] = [
+    let mutations: [(Rule, &str, Mutation); 17] = [
         (Rule::Bounds, "divide", |plan| slots(plan, 0).bytes -= 16),
         (Rule::Overlap, "starts at byte", |plan| slots(plan, 1).offset -= 512),
         (Rule::Overlap, "only a chunk may borrow", |plan| slots(plan, 0).offset = 0),
+        (Rule::Overlap, "only a chunk may borrow", |plan| {
+            let (slots, logits) = (slots(plan, 3).clone(), plan.ports.logits.index());
+            let arena = &mut plan.arenas[slots.arena as usize];
+            let offset = arena.bytes.next_multiple_of(BUFFER_ALIGNMENT);
+            arena.bytes = offset + slots.bytes.max(plan.buffers[logits].bytes);
+            (plan.buffers[logits].arena, plan.buffers[logits].offset) = (slots.arena, offset);
+            self::slots(plan, 3).offset = offset;
+        }),
         (Rule::Role, "no weight", |plan| {
             slots(plan, 0).role = Role::Slots { experts: plan.ports.history, slot_bytes: 16 };
         }),
