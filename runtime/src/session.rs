@@ -18,11 +18,6 @@ use strata_image::{Image, Positions, is_image_row};
 use strata_plan::abi::{IMAGE_ROW, MAX_ROLLBACK, TopK};
 use strata_plan::{ProgramKind, Role, RowLimits, Vision};
 
-/// On a GPU, a chunk of a few tokens takes about as long as this many decode steps: its GEMMs leave the card idle.
-const STEPS_PER_CHUNK: usize = 12;
-/// With offloaded experts the misses take the time, and a chunk pays for each only once.
-const OFFLOADED_STEPS_PER_CHUNK: usize = 3;
-
 pub struct Session {
     pub executor: Executor,
     pub images: Images,
@@ -273,11 +268,8 @@ impl Model for Session {
     fn prefill(&mut self, sequence: u32, tokens: &[u32]) -> Result<(), Fault> {
         let (chunk, rows) = (self.capacities.chunk as usize, self.capacities.rows_per_sequence as usize);
         // A decode step also computes logits, which on a CPU is never worth it.
-        let most_by_steps = match () {
-            _ if self.executor.gpus.cards.is_empty() => 0,
-            _ if self.executor.offload.is_empty() => STEPS_PER_CHUNK * rows,
-            _ => OFFLOADED_STEPS_PER_CHUNK * rows,
-        };
+        let most_by_steps =
+            if self.executor.gpus.cards.is_empty() { 0 } else { self.steps_per_chunk() as usize * rows };
         for piece in tokens.chunks(chunk.max(1)) {
             if piece.len() > most_by_steps {
                 self.chunk_of(sequence, piece)?;
@@ -286,6 +278,16 @@ impl Model for Session {
             }
         }
         Ok(())
+    }
+
+    fn steps_per_chunk(&self) -> u32 {
+        match () {
+            _ if self.executor.gpus.cards.is_empty() => 3,
+            // A short chunk's GEMMs leave the card idle.
+            _ if self.executor.offload.is_empty() => 12,
+            // The misses take the time, and a chunk pays for each only once.
+            _ => 1,
+        }
     }
 
     fn expect(&mut self, tokens: &[u32]) {

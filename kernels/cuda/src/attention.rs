@@ -256,7 +256,9 @@ fn attend(lowering: &mut Lowering, op: &Attention, queries: &Queries, ready: Buf
         seconds_token_by_token(op, queries, lowering.pass.device, lowering.pass.context),
     );
     if splits > 1 {
-        let merge = kernel("attention_merge", "attention/merge", 64, true)
+        let warps = splits.div_ceil(16);
+        let merge = kernel("attention_merge", "attention/merge", 32 * warps, true)
+            .shared("SHARES", warps * 8 * 32)
             .read("PARTIAL", partial)
             .read("PARTIAL_SUMS", partial_sums);
         calls.push(merge.launch(queries.heads * op.head_width / 32, lowering.blocks(1, 1), 1)?);

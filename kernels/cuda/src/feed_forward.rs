@@ -194,7 +194,7 @@ impl Experts<'_> {
     fn prefill(&self, lowering: &mut Lowering, staging: Option<Staging>) -> Calls {
         let &Self { op, routed, .. } = self;
         let Routed { gate, up, down, used, .. } = *routed;
-        let (up_config, down_config) = (lowering.tuning.expert_gemm(&[gate, up]), lowering.tuning.expert_gemm(&[down]));
+        let [up_config, down_config] = lowering.tuning.expert_gemms([gate, up, down]);
         // Any group of experts may get all the assignments.
         let most_batches = |experts| Count { fixed: experts, per_token: used, divisor: up_config.tokens };
         let batches = lowering

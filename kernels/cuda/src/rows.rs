@@ -149,6 +149,8 @@ impl Lower for DraftInput {
     fn lower(&self, lowering: &mut Lowering) -> Calls {
         let Residual { buffer: output, streams, width } = self.output;
         let joined = lowering.scratch("embedding and residual", Extent::per_token(4 * streams * width));
+        // The table may be across the link, where a chunk's look-ups take longer than all the rest.
+        let own_streams = if lowering.pass.prefill { streams } else { 1 };
         let join = with_table(
             row_kernel(lowering, "draft_input", "rows/draft_input", self.output)?,
             self.history,
@@ -162,7 +164,8 @@ impl Lower for DraftInput {
         .read("HIDDEN_RING", self.ring)
         .read("HIDDEN", self.hidden)
         .write("JOINED", joined)
-        .launch(lowering.blocks(streams, 1), 1, 1)?;
+        .constant("OWN_STREAMS", own_streams)
+        .launch(lowering.blocks(1, 1), streams / own_streams, 1)?;
         let mut calls = vec![looking_up(join, self.output)];
         calls.extend(matmul::linear(lowering, joined, &[Projection { matrix: self.matrix, output }], 1.0, streams)?);
         Ok(calls)

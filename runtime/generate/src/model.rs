@@ -98,6 +98,11 @@ pub trait Model {
     /// Reads one chunk of a prompt for good. No row's logits are valid afterwards.
     fn prefill(&mut self, sequence: u32, tokens: &[u32]) -> Result<(), Fault>;
 
+    /// Up to so many decode steps read a stretch of prompt sooner than one chunk does.
+    fn steps_per_chunk(&self) -> u32 {
+        3
+    }
+
     /// A hint that these tokens will be read after the next run.
     fn expect(&mut self, _tokens: &[u32]) {}
 

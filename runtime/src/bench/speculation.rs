@@ -107,6 +107,10 @@ impl Model for Steered<'_> {
         self.model.reset(sequence)
     }
 
+    fn steps_per_chunk(&self) -> u32 {
+        self.model.steps_per_chunk()
+    }
+
     fn expect(&mut self, tokens: &[u32]) {
         self.model.expect(tokens);
     }

@@ -10,8 +10,11 @@ use strata_command::units::size_and_bytes;
 use strata_plan::{Arena, Place, Plan};
 use strata_system::Pages;
 
+/// Each with whether the driver has pinned it.
+pub type HostPages = Vec<(Pages, bool)>;
+
 /// Each buffer's bytes, all zeros unless its file is mapped, and the pages that hold those on the host.
-pub fn allocate(plan: &Plan, gpus: &Gpus, files: &[OpenFile]) -> Result<(Vec<Region>, Vec<Pages>)> {
+pub fn allocate(plan: &Plan, gpus: &Gpus, files: &[OpenFile]) -> Result<(Vec<Region>, HostPages)> {
     let mut pinned = pinning::pin(plan, gpus)?;
     let (mut arenas, mut pages) = (Vec::new(), Vec::new());
     for (index, arena) in (0..).zip(&plan.arenas) {
@@ -34,7 +37,7 @@ pub fn allocate(plan: &Plan, gpus: &Gpus, files: &[OpenFile]) -> Result<(Vec<Reg
                     own.lock();
                 }
                 let address = own.as_mut_ptr() as usize;
-                pages.push(own);
+                pages.push((own, false));
                 Some(Base::Host { address, writable: true })
             }
         };
@@ -49,7 +52,7 @@ pub fn allocate(plan: &Plan, gpus: &Gpus, files: &[OpenFile]) -> Result<(Vec<Reg
             let buffer = &plan.buffers[index];
             regions[index] = Some(region.part(buffer.offset - bytes.start, buffer.bytes));
         }
-        pages.extend(own);
+        pages.extend(own.map(|own| (own, region.device_address().is_some())));
     }
     Ok((regions.into_iter().map(|region| region.expect("a buffer is in an arena or in a slice")).collect(), pages))
 }

@@ -12,7 +12,6 @@ use bytemuck::Pod;
 use std::sync::atomic::{AtomicU64, Ordering};
 use strata_plan::abi::Fault;
 use strata_plan::{BufferId, Plan, Role};
-use strata_system::Pages;
 
 #[derive(Clone, Copy, Debug)]
 enum Base {
@@ -99,7 +98,7 @@ pub struct Memory {
     /// Stream 0 of each planned device.
     gpu_streams: Vec<GpuStream>,
     pub files: Vec<OpenFile>,
-    _pages: Vec<Pages>,
+    pages: arenas::HostPages,
 }
 
 impl Memory {
@@ -110,7 +109,7 @@ impl Memory {
         static ALLOCATED: AtomicU64 = AtomicU64::new(0);
         let id = ALLOCATED.fetch_add(1, Ordering::Relaxed);
         let buffers = buffers.into_iter().map(|region| Region { owner: Some(id), ..region }).collect();
-        let memory = Self { id, buffers, gpu_streams, files, _pages: pages };
+        let memory = Self { id, buffers, gpu_streams, files, pages };
         if let Some(gpu_stream) = memory.gpu_streams.first() {
             let word = memory.buffer(plan.ports.fault).part(std::mem::offset_of!(Fault, steps_begun) as u64, 4);
             let address = word.host_address().expect("the verifier keeps this port on the host");
@@ -196,5 +195,19 @@ impl Memory {
 
     fn finish(&self) -> Result<()> {
         self.gpu_streams.iter().try_for_each(GpuStream::finish)
+    }
+}
+
+/// The driver would otherwise take the next allocation at the same address for pinned, and copy to the old pages.
+impl Drop for Memory {
+    fn drop(&mut self) {
+        // Unpinning waits for the GPUs. One that hangs or has failed ends the process anyway.
+        let is_idle = |gpu_stream: &GpuStream| gpu_stream.enter().and_then(|driver| driver.is_idle(gpu_stream.stream));
+        let all_idle = self.gpu_streams.iter().all(|gpu_stream| matches!(is_idle(gpu_stream), Ok(true)));
+        let Some(Ok(driver)) = self.gpu_streams.first().filter(|_| all_idle).map(GpuStream::enter) else { return };
+        for (pages, _) in self.pages.iter().filter(|(_, is_pinned)| *is_pinned) {
+            // SAFETY: no GPU is using the pages, and no region of this memory is used after it.
+            _ = unsafe { driver.unpin(pages.as_ptr() as usize) };
+        }
     }
 }

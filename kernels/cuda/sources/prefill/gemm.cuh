@@ -2,7 +2,7 @@
 // time. Each warp takes two tiles of 16 rows of weights straight into registers, and dequantises them once for all
 // tokens. The weights are the A operand of the tensor cores, and a bundle of 8 tokens is B.
 //
-// Constants  TOKENS, STAGES, RAGGED (blocks often have at most half of their tokens, which gets a loop of its own)
+// Constants  TOKENS, STAGES, RAGGED (blocks often have few of their tokens, and some such counts get their own loop)
 // Shared     STAGES  u8 [STAGES][STAGE_BYTES]; see staged_rows.cuh
 #pragma once
 #include "matrix.cuh"
@@ -37,9 +37,9 @@ template <u32 COLUMNS, class RowOf> class Activations {
         }
     }
 
-    // Returns once the next step's columns are there, for the whole block.
-    DEVICE void take() {
-        wait_for_copies<STAGES - 2>();
+    // Returns once the columns of this step and of AHEAD more are there, for the whole block.
+    template <u32 AHEAD = 0> DEVICE void take() {
+        wait_for_copies<int(STAGES) - 2 - int(AHEAD)>();
         sync_block();
     }
 
@@ -113,20 +113,28 @@ template <class M> class TileStream {
 
 template <u32 USED_BUNDLES, class Input, class First, class Second>
 DEVICE void multiply_bundles(Sums& sums, Input& activations, TileStream<First>& first, TileStream<Second>& second) {
+    // After a barrier between two steps, all warps would load and dequantise at once while the tensor cores idle. A
+    // spare stage lets it stand among a step's products. Experts lack the registers for that.
+    constexpr bool WAITS_MIDWAY = STAGES > 2 && !RAGGED;
+    const auto refill = [&](u32 step) {
+        activations.template take<WAITS_MIDWAY>();
+        activations.start(step + STAGES - 1);
+    };
     Accumulator<> products[2][BUNDLES];
+    if (WAITS_MIDWAY) activations.take();
     NO_UNROLL for (u32 step = 0; step < STEPS_OF<First>; ++step) {
         if (USED_BUNDLES) {
             first.begin(step);
             second.begin(step);
         }
-        activations.take();
-        activations.start(step + STAGES - 1);
+        if (!WAITS_MIDWAY || !USED_BUNDLES) refill(step);
         UNROLL for (u32 piece = 0; piece < (USED_BUNDLES ? 4 : 0); ++piece) {
             u32 a[2][2][4];
             first.fragments(a[0], step, piece);
             second.fragments(a[1], step, piece);
             UNROLL for (u32 bundle = 0; bundle < USED_BUNDLES; ++bundle) {
                 const Pairs b = activations.fragment(bundle, piece);
+                if (WAITS_MIDWAY && piece == 1 && bundle == USED_BUNDLES / 2) refill(step);
                 UNROLL for (u32 i = 0; i < 4; ++i) {
                     products[i % 2][bundle].add(a[i % 2][i / 2], b[i / 2 * 2], b[i / 2 * 2 + 1]);
                 }
@@ -142,13 +150,18 @@ DEVICE void multiply_bundles(Sums& sums, Input& activations, TileStream<First>& 
 // The whole block calls this, the warps without tiles (`idle`) too, since they share the copying.
 template <class First, class Second, class Input>
 DEVICE void gemm(Sums& sums, Input& activations, TileStream<First> first, TileStream<Second> second, bool idle) {
-    if (idle) {
-        multiply_bundles<0>(sums, activations, first, second);
-    } else if (RAGGED && activations.count <= TOKENS / 2) {
-        multiply_bundles<BUNDLES / 2>(sums, activations, first, second);
-    } else {
-        multiply_bundles<BUNDLES>(sums, activations, first, second);
+    if (idle) return multiply_bundles<0>(sums, activations, first, second);
+    if constexpr (RAGGED) {
+        constexpr u32 FEWEST = 2, QUARTER = max_u32(BUNDLES / 4, FEWEST), HALF = max_u32(BUNDLES / 2, FEWEST);
+        const u32 bundles = divide_up(activations.count, 8);
+        if (bundles <= FEWEST) return multiply_bundles<FEWEST>(sums, activations, first, second);
+        if (QUARTER > FEWEST && bundles <= QUARTER) return multiply_bundles<QUARTER>(sums, activations, first, second);
+        if (HALF > QUARTER && bundles <= HALF) return multiply_bundles<HALF>(sums, activations, first, second);
+        if constexpr (HALF + QUARTER < BUNDLES) {
+            if (bundles <= HALF + QUARTER) return multiply_bundles<HALF + QUARTER>(sums, activations, first, second);
+        }
     }
+    multiply_bundles<BUNDLES>(sums, activations, first, second);
 }
 
 // One of the two tokens of a bundle that this lane has sums for.

@@ -109,14 +109,17 @@ impl Tuning {
     }
 
     pub fn dense_gemm(&self, shapes: &[Shape], warps_wanted: u32) -> GemmConfig {
-        let roomy = self.shared_bytes > 96 << 10
-            && self.mma_depth == 16
-            && shapes.iter().all(|shape| shape.format != WeightType::F32);
         let table = &self.table;
-        if roomy && warps_wanted >= table.large_gemm_warps {
+        if self.has_room_for_large_gemm(shapes) && warps_wanted >= table.large_gemm_warps {
             return self.gemm(shapes, table.large_gemm_warps, table.large_gemm_tokens, table.large_gemm_registers);
         }
         self.small_gemm(shapes, warps_wanted.clamp(4, table.small_gemm_warps), table.small_gemm_tokens)
+    }
+
+    fn has_room_for_large_gemm(&self, shapes: &[Shape]) -> bool {
+        self.shared_bytes > 96 << 10
+            && self.mma_depth == 16
+            && shapes.iter().all(|shape| shape.format != WeightType::F32)
     }
 
     /// Fewer tokens and two blocks side by side, so that one works while the other starts or ends.
@@ -130,8 +133,16 @@ impl Tuning {
         self.gemm(shapes, warps, tokens, registers)
     }
 
-    pub fn expert_gemm(&self, shapes: &[Shape]) -> GemmConfig {
-        self.small_gemm(shapes, self.table.expert_gemm_warps, self.table.expert_gemm_tokens)
+    /// For the gate and up matrices, and for the down matrix. Both take the same batches.
+    pub fn expert_gemms(&self, [gate, up, down]: [Shape; 3]) -> [GemmConfig; 2] {
+        let table = &self.table;
+        let is_large = staged_codebook_bytes(gate.format) > 0 && self.has_room_for_large_gemm(&[gate, up, down]);
+        [&[gate, up][..], &[down]].map(|shapes| match is_large {
+            true => {
+                self.gemm(shapes, table.codebook_gemm_warps, table.codebook_gemm_tokens, table.large_gemm_registers)
+            }
+            false => self.small_gemm(shapes, table.expert_gemm_warps, table.expert_gemm_tokens),
+        })
     }
 
     /// For a matrix of few rows and many columns: all rows in one block where they fit, so that the input is read once.

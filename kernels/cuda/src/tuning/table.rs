@@ -83,6 +83,9 @@ table! {
     expert_gemm_warps: 8 in GEMM_WARPS,
     /// Experts see few tokens each, so their batches are small.
     expert_gemm_tokens: 64 in GEMM_TOKENS,
+    /// Types with a codebook take so long to dequantise that larger ones pay, with the multiprocessor to themselves.
+    codebook_gemm_warps: 8 in GEMM_WARPS,
+    codebook_gemm_tokens: 128 in GEMM_TOKENS,
     combine_threads: 256 in THREADS,
     /// Together they keep several times more bytes under way than the fastest link needs.
     pull_blocks: 24 in range(1, 1024),
@@ -158,6 +161,8 @@ impl Table {
                 narrow_flash_row_tiles: 1,
                 ..DEFAULTS
             },
+            // These have the shared memory for more and smaller blocks, which do not all wait at once.
+            90..120 => Self { large_gemm_warps: 4, expert_gemm_warps: 4, narrow_gemm_registers: 168, ..DEFAULTS },
             _ => DEFAULTS,
         }
     }

@@ -7,8 +7,6 @@ use crate::cache::{SnapshotKind, common_prefix};
 use crate::{Capacities, Fault, Outcome, Prefill, Request};
 use std::time::Instant;
 
-/// Up to this many decode steps read a stretch of prompt sooner than one chunk does.
-const STEPS_PER_CHUNK: u32 = 3;
 /// A message boundary this close to a snapshot gets no other.
 const LEAST_SNAPSHOT_GAIN: u32 = 8;
 /// Reading this many tokens again costs about what it does to cut a chunk in two and take a snapshot.
@@ -143,7 +141,7 @@ impl Engine<'_> {
         let (id, start, end) = (reading.id, self.cache.position(reading.id), reading.outcome.prompt_tokens);
         let stop = reading.stops.iter().copied().find(|&(stop, _)| stop > start && stop < end);
         let left = stop.map_or(end, |(stop, _)| stop) - start;
-        let is_chunk = left > STEPS_PER_CHUNK * rows;
+        let is_chunk = left > self.model.steps_per_chunk() * rows;
         let count = if is_chunk { chunk.min(left - u32::from(stop.is_none())) } else { rows.min(left) };
         let (tokens, position) = (&reading.request.prompt[start as usize..][..count as usize], start + count);
         self.cache.activate(self.model, &[id])?;

@@ -41,8 +41,13 @@ pub(super) fn follow(estimate: f64, measured: f64) -> f64 {
 pub(super) struct StepCosts {
     single: f64,
     ratios: Vec<f64>,
+    /// How often each width has been measured, up to [`SETTLING_STEPS`].
+    samples: Vec<u32>,
     last_width: usize,
 }
+
+/// With offloaded experts one step says little, since its misses decide its time.
+const SETTLING_STEPS: u32 = 8;
 
 /// Hopeful, so that every width gets measured.
 fn first_guess(index: usize) -> f64 {
@@ -51,20 +56,31 @@ fn first_guess(index: usize) -> f64 {
 
 impl StepCosts {
     pub fn new(rows: usize) -> Self {
-        Self { single: 0.0, ratios: (0..rows).map(first_guess).collect(), last_width: 1 }
+        Self { single: 0.0, ratios: (0..rows).map(first_guess).collect(), samples: vec![0; rows], last_width: 1 }
     }
 
+    /// A width that has not been measured costs at least as much as any narrower one.
     pub fn seconds(&self, width: usize) -> f64 {
-        self.single * self.ratios[width - 1]
+        let narrower = if self.samples[width - 1] == 0 { 0 } else { width - 1 };
+        self.single * self.ratios[narrower..width].iter().copied().fold(0.0, f64::max)
     }
 
-    /// A surprise just after a change of width is put down to the width, and any other to drift.
+    /// A surprise in a width's first steps, or just after a change of width, is put down to the width, and any other
+    /// to drift.
     pub fn observe(&mut self, width: usize, seconds: f64) {
-        let ratio = &mut self.ratios[width - 1];
-        if width == 1 || width == self.last_width || self.single == 0.0 {
-            self.single = follow(self.single, seconds / *ratio);
+        let (ratio, samples) = (&mut self.ratios[width - 1], &mut self.samples[width - 1]);
+        if width == 1 || self.single == 0.0 || (width == self.last_width && *samples == SETTLING_STEPS) {
+            let before = self.single;
+            self.single = follow(before, seconds / *ratio);
+            // The width before has just been measured, and only its ratio can have been wrong.
+            if width == 1 && self.last_width > 1 && before > 0.0 {
+                let last = &mut self.ratios[self.last_width - 1];
+                *last = (*last * before / self.single).max(1.0);
+            }
         } else {
-            *ratio = ratio.midpoint((seconds / self.single).clamp(1.0, 2.0 * width as f64));
+            *samples = SETTLING_STEPS.min(*samples + 1);
+            let measured = (seconds / self.single).clamp(1.0, 2.0 * width as f64);
+            *ratio += (measured - *ratio) / f64::from((*samples).min(4));
         }
         self.last_width = width;
         // Old measurements fade, or a width that was unlucky once would never be tried again.
@@ -89,5 +105,14 @@ mod tests {
         }
         costs.observe(1, 1000.0);
         assert!(costs.seconds(1) < 2.0);
+    }
+
+    #[test]
+    fn a_width_that_is_kept_is_not_mistaken_for_drift() {
+        let mut costs = StepCosts::new(8);
+        [1, 1, 1].into_iter().for_each(|width| costs.observe(width, 1.0));
+        [1.6, 2.6].repeat(50).into_iter().for_each(|seconds| costs.observe(3, seconds));
+        let ratios = [3, 4].map(|width| costs.seconds(width) / costs.seconds(1));
+        assert!(ratios.iter().all(|ratio| (ratio - 2.1).abs() < 0.15), "{ratios:?}");
     }
 }

@@ -15,6 +15,8 @@ use std::time::Duration;
 const TRIAL_SHARE: f64 = 0.015;
 /// A draft must promise this much more than plain decoding, since the estimates are noisy.
 const MARGIN: f64 = 1.03;
+/// After so many steps with guesses one goes without, which shows whether they still pay.
+const STEPS_BETWEEN_PLAIN_ONES: u32 = 48;
 
 /// Serves one answer.
 pub trait Drafter {
@@ -119,12 +121,13 @@ pub(crate) struct Speculator {
     sources: Vec<Source>,
     costs: StepCosts,
     rows: usize,
+    steps_with_guesses: u32,
 }
 
 impl Speculator {
     pub fn new(choice: Speculation, capacities: Capacities) -> Self {
         let rows = capacities.rows as usize;
-        let mut speculator = Self { sources: Vec::new(), costs: StepCosts::new(rows), rows };
+        let mut speculator = Self { sources: Vec::new(), costs: StepCosts::new(rows), rows, steps_with_guesses: 0 };
         if matches!(choice, Speculation::Auto | Speculation::Lookup) {
             speculator.add(|| Box::new(lookup::Lookup::new()));
         }
@@ -155,7 +158,9 @@ impl Speculator {
                 source.by_grade.resize(grades, Acceptance::default());
             }
         }
-        let Deal { shares, .. } = self.best_deal(answers);
+        let is_due = self.steps_with_guesses == STEPS_BETWEEN_PLAIN_ONES;
+        let Deal { shares, .. } = if is_due { Deal::default() } else { self.best_deal(answers) };
+        self.steps_with_guesses = if shares.is_empty() { 0 } else { self.steps_with_guesses + 1 };
         for (index, answer) in answers.iter_mut().enumerate() {
             for (number, source) in self.sources.iter_mut().enumerate().take(answer.drafts.all.len()) {
                 let share = shares.iter().find(|&&(answer, source, _)| (answer, source) == (index, number));
