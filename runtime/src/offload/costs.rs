@@ -14,8 +14,8 @@ const LINK_TRIAL_BYTES: u64 = 64 << 20;
 /// What the GPU's expert kernels take when they have nothing to read, and the share of its bandwidth that they reach.
 const GPU_LAUNCH_SECONDS: f64 = 6e-6;
 const GPU_EFFICIENCY: f64 = 0.6;
-/// The share of the less likely predictions that come true.
-const PREFETCH_PRECISION: f64 = 0.75;
+/// A prefetch is a copy of its own for each expert, which takes this much longer than its bytes alone.
+const COPY_START_SECONDS: f64 = 8e-6;
 
 /// Seconds, for one layer.
 #[derive(Clone, Copy, Debug, Default)]
@@ -26,8 +26,9 @@ pub struct Costs {
     gpu: f64,
     /// For each unit of [`cpu_work`].
     cpu: f64,
-    /// From when the layer before has its experts until this one asks for its own.
-    lead: f64,
+    /// From when the link is free until this layer asks for its experts. The second is for when the CPU had some of the
+    /// layer before, and so the GPU has gone further.
+    leads: [f64; 2],
 }
 
 /// In experts. Waking the threads costs about half of one, and each further token for an expert a quarter.
@@ -36,14 +37,12 @@ pub fn cpu_work(experts: usize, jobs: usize) -> f64 {
 }
 
 impl Costs {
-    /// How many of the misses to pull, so that the slower of the GPU and the CPU ends soonest. While the link waits
-    /// for the CPU it can prefetch, for up to `excess` seconds, which the next layer then saves.
-    pub fn best_pulls(&self, misses: usize, picks: usize, excess: f64) -> usize {
+    /// How many of the misses to pull, so that the slower of the GPU and the CPU ends soonest.
+    pub fn best_pulls(&self, misses: usize, picks: usize) -> usize {
         let seconds = |pulls: usize| {
-            let (left, pulling) = (misses - pulls, self.pulling(pulls));
-            let on_gpu = pulling + GPU_LAUNCH_SECONDS + (picks - left) as f64 * self.gpu;
-            let on_cpu = self.computing(left, left);
-            on_gpu.max(on_cpu) - PREFETCH_PRECISION * (on_cpu - pulling).clamp(0.0, excess)
+            let left = misses - pulls;
+            let on_gpu = self.pulling(pulls) + GPU_LAUNCH_SECONDS + (picks - left) as f64 * self.gpu;
+            on_gpu.max(self.computing(left, left))
         };
         (0..=misses).min_by(|&a, &b| seconds(a).total_cmp(&seconds(b))).unwrap_or(0)
     }
@@ -56,18 +55,15 @@ impl Costs {
         cpu_work(experts, jobs) * self.cpu
     }
 
-    /// How many experts the link brings before the layer asks, if it also has `idle` seconds of the layer before.
-    pub fn prefetches(&self, idle: f64) -> usize {
-        ((self.lead + idle) / self.link).round() as usize
+    /// How many experts the link brings before the layer asks.
+    pub fn prefetches(&self, after_cpu: bool) -> usize {
+        (self.leads[usize::from(after_cpu)] / (self.link + COPY_START_SECONDS)).round() as usize
     }
 
-    /// By how much the copies of so many experts are longer than the lead.
-    pub fn excess_seconds(&self, experts: usize) -> f64 {
-        (self.pulling(experts) - self.lead).max(0.0)
-    }
-
-    pub fn observe_lead(&mut self, seconds: f64) {
-        self.lead += (seconds.min(2.0 * self.lead + self.link) - self.lead) / 8.0;
+    pub fn observe_lead(&mut self, after_cpu: bool, seconds: f64) {
+        let lead = &mut self.leads[usize::from(after_cpu)];
+        // A stall says nothing of the next step.
+        *lead += (seconds.min(2.0 * (*lead + self.link)) - *lead) / 4.0;
     }
 
     /// The CPU shares its memory with the link and its cores with other programs, so its cost is kept up to date.
@@ -118,7 +114,7 @@ impl Offload {
                     1e9 * f64::from(resources.plan.target.devices[layer.device as usize].gigabytes_per_second);
                 let bytes = layer.expert_bytes as f64;
                 layer.costs =
-                    Costs { link: per_byte * bytes, gpu: bytes / (GPU_EFFICIENCY * bandwidth), cpu, lead: 0.0 };
+                    Costs { link: per_byte * bytes, gpu: bytes / (GPU_EFFICIENCY * bandwidth), cpu, leads: [0.0; 2] };
             }
         }
         Ok(())
@@ -141,17 +137,18 @@ mod tests {
 
     #[test]
     fn the_faster_of_the_link_and_the_cpu_gets_more_of_the_misses() {
-        let pulls = |link, cpu| Costs { link, gpu: 1e-6, cpu, lead: 0.0 }.best_pulls(8, 10, 0.0);
+        let pulls = |link, cpu| Costs { link, gpu: 1e-6, cpu, leads: [0.0; 2] }.best_pulls(8, 10);
         assert_eq!([pulls(30e-6, 900e-6), pulls(30e-6, 30e-6), pulls(110e-6, 40e-6), pulls(1e-3, 40e-6)], [8, 4, 2, 0]);
     }
 
     #[test]
-    fn the_cpu_takes_a_miss_if_the_link_can_prefetch_meanwhile() {
-        let mut costs = Costs { link: 40e-6, gpu: 1e-6, cpu: 100e-6, lead: 0.0 };
-        (0..100).for_each(|step| costs.observe_lead(if step == 90 { 5.0 } else { 120e-6 }));
-        assert_eq!([costs.prefetches(0.0), costs.prefetches(80e-6)], [3, 5]);
-        let pulls = |predicted| costs.best_pulls(3, 10, costs.excess_seconds(predicted));
-        assert_eq!([pulls(3), pulls(6)], [3, 2]);
+    fn as_many_are_prefetched_as_arrive_in_time_and_a_stall_is_soon_forgotten() {
+        let mut costs = Costs { link: 40e-6, ..Costs::default() };
+        for step in 0..100 {
+            costs.observe_lead(false, if step == 90 { 5.0 } else { 140e-6 });
+            costs.observe_lead(true, 90e-6);
+        }
+        assert_eq!([false, true].map(|after_cpu| costs.prefetches(after_cpu)), [3, 2]);
     }
 
     #[test]

@@ -56,40 +56,31 @@ impl Offload {
         check_picks(layer, &room.experts)?;
         layer.table.note(room.experts.iter().map(|&expert| (expert, 1)), tokens);
         prefetcher.arrive(layer)?;
-        let mut excess = 0.0;
-        if let Some(Prefetch { predicted, slots }) = prefetch {
+        if let Some(Prefetch { predicted, .. }) = prefetch {
             prefetcher.predicted.resize(picks, 0);
             resources.memory.read(resources.memory.buffer(predicted.buffer), &mut prefetcher.predicted)?;
-            excess = prefetcher.choose(&layers[&slots.buffer])?;
         }
 
-        let layer = layer_of(layers, step);
         let on_gpu = room.find_misses(layer);
         let wanted = match *link_share {
             _ if !layer.is_pinned() => 0,
             Some(share) => (share * room.misses.len() as f64).round() as usize,
-            None => layer.costs.best_pulls(room.misses.len(), on_gpu, excess),
+            None => layer.costs.best_pulls(room.misses.len(), on_gpu),
         };
         let pulled = room.assign(layer, routed.used, wanted);
         mailbox.give_orders(&room.orders);
-        let (left, pulling) = (room.misses.len() - pulled, layer.costs.pulling(pulled));
-        let pulls_end = Instant::now() + Duration::from_secs_f64(pulling);
-        let idle = (layer.costs.computing(left, room.jobs.len()) - pulling).max(0.0);
+        let pulls_end = Instant::now() + Duration::from_secs_f64(layer.costs.pulling(pulled));
         room.count(pulled, &prefetcher.started, &mut self.tally);
         prefetcher.started.clear();
-        if let Some(Prefetch { slots, .. }) = prefetch {
-            // The pulls are more urgent, but a thread that computes cannot wait for them.
-            while room.jobs.is_empty() && Instant::now() < pulls_end {
-                std::hint::spin_loop();
-            }
-            let next = layers.get_mut(&slots.buffer).expect("the verifier gives a prefetch its slots");
-            prefetcher.start(next, &self.copiers[&device], idle, *link_share)?;
+        room.compute(layer, resources, (&mailbox, routed), room.misses.len() - pulled, start_peer)?;
+
+        let Some(Prefetch { slots, .. }) = prefetch else { return Ok(()) };
+        // The pulls are more urgent, and would have to share the link.
+        while Instant::now() < pulls_end {
+            std::hint::spin_loop();
         }
-        room.compute(layer_of(layers, step), resources, (&mailbox, routed), left, start_peer)?;
-        if prefetch.is_some() {
-            prefetcher.served(if room.jobs.is_empty() { pulls_end } else { pulls_end.max(Instant::now()) });
-        }
-        Ok(())
+        let next = layers.get_mut(&slots.buffer).expect("the verifier gives a prefetch its slots");
+        prefetcher.start(next, &self.copiers[&device], !room.jobs.is_empty(), *link_share)
     }
 }
 

@@ -19,8 +19,8 @@ pub struct Prefetcher {
     pub started: Vec<u32>,
     /// Where it may still be under way.
     busy: Option<GpuStream>,
-    /// When the layer before had all its experts.
-    served: Option<Instant>,
+    /// When the layer before had all its experts, and whether the CPU computed some.
+    served: Option<(Instant, bool)>,
     /// In a row.
     late_steps: u32,
 }
@@ -28,8 +28,8 @@ pub struct Prefetcher {
 impl Prefetcher {
     /// Called when a layer asks for its experts, and waits for those that were started.
     pub(super) fn arrive(&mut self, layer: &mut Layer) -> Result<()> {
-        if let Some(served) = self.served.take() {
-            layer.costs.observe_lead(served.elapsed().as_secs_f64());
+        if let Some((served, after_cpu)) = self.served.take() {
+            layer.costs.observe_lead(after_cpu, served.elapsed().as_secs_f64());
         }
         self.wait()
     }
@@ -55,33 +55,29 @@ impl Prefetcher {
         }
     }
 
-    /// Finds what `next` lacks of the predicted picks. Gives the seconds of copying that do not fit before it asks.
-    pub(super) fn choose(&mut self, next: &Layer) -> Result<f64> {
+    /// Starts as many of the predicted picks that `next` lacks as can arrive in time, the likeliest first.
+    pub(super) fn start(
+        &mut self,
+        next: &mut Layer,
+        copier: &Copier,
+        after_cpu: bool,
+        link_share: Option<f64>,
+    ) -> Result<()> {
         check_picks(next, &self.predicted)?;
-        self.wanted.clear();
         if !next.is_pinned() || self.late_steps == MOST_LATE_STEPS {
-            return Ok(0.0);
+            return Ok(());
         }
+        self.served = Some((Instant::now(), after_cpu));
         let used = next.picks_per_token as usize;
+        self.wanted.clear();
         for expert in (0..used).flat_map(|rank| self.predicted.iter().skip(rank).step_by(used)) {
             if !next.is_on_a_gpu(*expert) && !self.wanted.contains(expert) {
                 self.wanted.push(*expert);
             }
         }
-        Ok(next.costs.excess_seconds(self.wanted.len()))
-    }
-
-    /// Starts as many of the chosen as can arrive in time. `idle` is how long the link has before this layer is done.
-    pub(super) fn start(
-        &mut self,
-        next: &mut Layer,
-        copier: &Copier,
-        idle: f64,
-        link_share: Option<f64>,
-    ) -> Result<()> {
         let count = match link_share {
             Some(share) => (share * self.wanted.len() as f64).round() as usize,
-            None => next.costs.prefetches(idle),
+            None => next.costs.prefetches(after_cpu),
         };
         let gpu_stream = &copier.prefetching;
         for &expert in self.wanted.iter().take(count) {
@@ -100,10 +96,6 @@ impl Prefetcher {
             gpu_stream.enter()?.is_idle(gpu_stream.stream)?;
         }
         Ok(())
-    }
-
-    pub fn served(&mut self, when: Instant) {
-        self.served = Some(when);
     }
 }
 

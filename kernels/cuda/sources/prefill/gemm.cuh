@@ -114,8 +114,11 @@ template <class M> class TileStream {
 template <u32 USED_BUNDLES, class Input, class First, class Second>
 DEVICE void multiply_bundles(Sums& sums, Input& activations, TileStream<First>& first, TileStream<Second>& second) {
     // After a barrier between two steps, all warps would load and dequantise at once while the tensor cores idle. A
-    // spare stage lets it stand among a step's products. Experts lack the registers for that.
-    constexpr bool WAITS_MIDWAY = STAGES > 2 && !RAGGED;
+    // spare stage lets it stand among a step's products. Experts and unquantised weights lack the registers for that.
+    constexpr bool WAITS_MIDWAY =
+        STAGES > 2 && !RAGGED && !PackedFragment<First>::IS_FLOAT && !PackedFragment<Second>::IS_FLOAT;
+    // As measured, for two blocks on a multiprocessor and for one.
+    constexpr u32 WAITING_PIECE = WARPS <= 4 ? 1 : 3;
     const auto refill = [&](u32 step) {
         activations.template take<WAITS_MIDWAY>();
         activations.start(step + STAGES - 1);
@@ -134,7 +137,7 @@ DEVICE void multiply_bundles(Sums& sums, Input& activations, TileStream<First>& 
             second.fragments(a[1], step, piece);
             UNROLL for (u32 bundle = 0; bundle < USED_BUNDLES; ++bundle) {
                 const Pairs b = activations.fragment(bundle, piece);
-                if (WAITS_MIDWAY && piece == 1 && bundle == USED_BUNDLES / 2) refill(step);
+                if (WAITS_MIDWAY && piece == WAITING_PIECE && bundle == USED_BUNDLES / 2) refill(step);
                 UNROLL for (u32 i = 0; i < 4; ++i) {
                     products[i % 2][bundle].add(a[i % 2][i / 2], b[i / 2 * 2], b[i / 2 * 2 + 1]);
                 }

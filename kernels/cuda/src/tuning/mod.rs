@@ -111,7 +111,10 @@ impl Tuning {
     pub fn dense_gemm(&self, shapes: &[Shape], warps_wanted: u32) -> GemmConfig {
         let table = &self.table;
         if self.has_room_for_large_gemm(shapes) && warps_wanted >= table.large_gemm_warps {
-            return self.gemm(shapes, table.large_gemm_warps, table.large_gemm_tokens, table.large_gemm_registers);
+            let is_float = |shape: &Shape| matches!(shape.format, WeightType::F16 | WeightType::BF16);
+            let tokens =
+                if shapes.iter().any(is_float) { table.large_gemm_float_tokens } else { table.large_gemm_tokens };
+            return self.gemm(shapes, table.large_gemm_warps, tokens, table.large_gemm_registers);
         }
         self.small_gemm(shapes, warps_wanted.clamp(4, table.small_gemm_warps), table.small_gemm_tokens)
     }

@@ -65,6 +65,8 @@ table! {
     /// Many tokens for each dequantised weight, with the multiprocessor to itself.
     large_gemm_warps: 8 in GEMM_WARPS,
     large_gemm_tokens: 128 in GEMM_TOKENS,
+    /// For weights of 16 bits, which leave fewer registers.
+    large_gemm_float_tokens: 96 in GEMM_TOKENS,
     large_gemm_registers: 255 in REGISTERS,
     /// Where the matrix or the shared memory is too small for that: two blocks side by side.
     small_gemm_warps: 8 in GEMM_WARPS,
