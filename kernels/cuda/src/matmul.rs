@@ -117,6 +117,8 @@ pub fn gemm_kernel<'a>(
         .constant("TOKENS", config.tokens)
         .constant("STAGES", config.stages)
         .constant("RAGGED", ragged)
+        // Ragged loops lack the registers for it.
+        .constant("WAITS_MIDWAY", config.can_wait_midway && !ragged)
 }
 
 /// The arguments of `prefill/batch.cuh` where tokens come in order.

@@ -3,12 +3,16 @@
 // tokens. The weights are the A operand of the tensor cores, and a bundle of 8 tokens is B.
 //
 // Constants  TOKENS, STAGES, RAGGED (blocks often have few of their tokens, and some such counts get their own loop)
+//            WAITS_MIDWAY  After a barrier between two steps, all warps load and dequantise at once while the tensor
+//                          cores idle. With this, the barrier stands among a step's products, which takes a spare
+//                          stage.
 // Shared     STAGES  u8 [STAGES][STAGE_BYTES]; see staged_rows.cuh
 #pragma once
 #include "matrix.cuh"
 #include "prefill/staged_rows.cuh"
 
 static_assert(STAGES_BYTES >= STAGES * STAGE_BYTES);
+static_assert(!WAITS_MIDWAY || STAGES > 2);
 
 constexpr u32 BUNDLES = TOKENS / 8;
 // [tile][bundle of 8 tokens][fragment].
@@ -113,10 +117,6 @@ template <class M> class TileStream {
 
 template <u32 USED_BUNDLES, class Input, class First, class Second>
 DEVICE void multiply_bundles(Sums& sums, Input& activations, TileStream<First>& first, TileStream<Second>& second) {
-    // After a barrier between two steps, all warps would load and dequantise at once while the tensor cores idle. A
-    // spare stage lets it stand among a step's products. Experts and unquantised weights lack the registers for that.
-    constexpr bool WAITS_MIDWAY =
-        STAGES > 2 && !RAGGED && !PackedFragment<First>::IS_FLOAT && !PackedFragment<Second>::IS_FLOAT;
     // As measured, for two blocks on a multiprocessor and for one.
     constexpr u32 WAITING_PIECE = WARPS <= 4 ? 1 : 3;
     const auto refill = [&](u32 step) {

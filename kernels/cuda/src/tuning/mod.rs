@@ -38,6 +38,8 @@ pub struct GemmConfig {
     pub tokens: u32,
     pub stages: u32,
     pub registers: u32,
+    /// It has a stage and the registers to spare for what `prefill/gemm.cuh` calls `WAITS_MIDWAY`.
+    pub can_wait_midway: bool,
 }
 
 impl GemmConfig {
@@ -111,7 +113,6 @@ impl Tuning {
     pub fn dense_gemm(&self, shapes: &[Shape], warps_wanted: u32) -> GemmConfig {
         let table = &self.table;
         if self.has_room_for_large_gemm(shapes) && warps_wanted >= table.large_gemm_warps {
-            let is_float = |shape: &Shape| matches!(shape.format, WeightType::F16 | WeightType::BF16);
             let tokens =
                 if shapes.iter().any(is_float) { table.large_gemm_float_tokens } else { table.large_gemm_tokens };
             return self.gemm(shapes, table.large_gemm_warps, tokens, table.large_gemm_registers);
@@ -183,8 +184,13 @@ impl Tuning {
         let tables = shapes.iter().map(|shape| staged_codebook_bytes(shape.format)).sum::<u32>() + 2048;
         let stages =
             ((self.shared_bytes / blocks).saturating_sub(tables) / (256 * tokens)).clamp(2, self.table.gemm_stages);
-        GemmConfig { warps, tokens, stages, registers }
+        let can_wait_midway = stages > 2 && !shapes.iter().any(is_float);
+        GemmConfig { warps, tokens, stages, registers, can_wait_midway }
     }
+}
+
+fn is_float(shape: &Shape) -> bool {
+    matches!(shape.format, WeightType::F32 | WeightType::F16 | WeightType::BF16)
 }
 
 /// What one lane's share of 128 columns of one tile takes.
