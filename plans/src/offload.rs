@@ -142,7 +142,11 @@ impl Handover {
     pub const FLAGS: u64 = 16;
 
     pub fn new(routed: &Routed, chunk: u32) -> Self {
-        Self { experts: routed.router.shape.rows, rows: chunk.min(Self::MOST_ROWS), width: routed.gate.columns }
+        Self {
+            experts: routed.router.shape.rows,
+            rows: chunk.div_ceil(2).min(Self::MOST_ROWS),
+            width: routed.gate.columns,
+        }
     }
 
     /// u32 `[rows]`, each `token * used + rank`.

@@ -56,8 +56,7 @@ pub(super) fn feed_forward(
         )
     } else {
         let request = access(mailbox, Mode::Update, Extent::fixed(Mailbox { width: routed.gate.columns }.bytes()));
-        let routing = |routed: &Routed| (routed.router.shape.rows, routed.router.shape.columns, routed.used);
-        let next = next.filter(|(next, _)| routing(next) == routing(routed));
+        let next = next.filter(|(next, _)| Prediction::is_possible(routed, next, &pass));
         let prefetch = next.into_iter().flat_map(|(_, slots)| {
             let picks = Extent::fixed((4 * pass.capacity * routed.used).into());
             [access(predicted, Mode::Read, picks), Access { buffer: slots, mode: Mode::Update, ..all }]

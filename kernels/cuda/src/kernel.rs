@@ -198,7 +198,7 @@ impl<'a> Kernel<'a> {
 
     /// Room for `choose_experts` in `routing.cuh`, if the block's first `warps` warps call it.
     pub fn routing_room(self, experts: u32, warps: u32) -> Self {
-        self.constant("ROUTING_WARPS", warps).shared("ROUTING", 8 * warps * (experts + 66).next_multiple_of(2))
+        self.constant("ROUTING_WARPS", warps).shared("ROUTING", routing_bytes(experts, warps))
     }
 
     pub fn call(self, [x, y, z]: [u32; 3]) -> Result<Call, Unsupported> {
@@ -274,6 +274,10 @@ impl<'a> Kernel<'a> {
         self.definitions.push_str("};\n");
         offset
     }
+}
+
+pub fn routing_bytes(experts: u32, warps: u32) -> u32 {
+    8 * warps * (experts + 66).next_multiple_of(2)
 }
 
 pub fn staged_codebook_bytes(format: WeightType) -> u32 {

@@ -1,6 +1,6 @@
 //! Feed-forward networks whose routed experts live on the host.
 
-use super::kernel::Kernel;
+use super::kernel::{Kernel, routing_bytes};
 use super::lowering::Lowering;
 use super::matmul::ROUTED_SCALE;
 use super::{Call, NewScratch, Pass, Unsupported, feed_forward};
@@ -23,6 +23,15 @@ pub enum ExpertSource<'a> {
 pub struct Prediction {
     pub router: Matrix,
     pub picks: BufferId,
+}
+
+impl Prediction {
+    /// The kernel that routes must hold both layers' candidates, for every row of the step.
+    pub fn is_possible(routed: &Routed, next: &Routed, pass: &Pass) -> bool {
+        let routing = |routed: &Routed| (routed.router.shape.rows, routed.router.shape.columns, routed.used);
+        routing(next) == routing(routed)
+            && routing_bytes(routed.router.shape.rows, 2 * pass.capacity) <= pass.device.shared_bytes_per_block
+    }
 }
 
 /// Neighbouring experts of one layer, and the buffer in which a prefill chunk finds them.

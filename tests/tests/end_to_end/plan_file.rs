@@ -58,7 +58,7 @@ fn only_optional_sections_may_be_unknown_and_none_may_be_missing() {
 #[test]
 fn an_unknown_feature_is_named_even_if_the_body_cannot_be_read() {
     let mut sections = sections(&offloaded_plan(5));
-    assert_eq!(sections[1].bytes, b"cuda\nexpert-offload\ndraft-block");
+    assert_eq!(sections[1].bytes, b"cuda\nexpert-offload\nexpert-prefetch\ncpu-prefill-share\ndraft-block");
     sections[1].bytes.extend(b"\nimage-encoder");
     sections[0].bytes.fill(0xff);
     let refusal = decode(&seal(&sections)).unwrap_err().to_string();

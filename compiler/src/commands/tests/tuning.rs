@@ -55,6 +55,7 @@ fn every_entry_changes_some_launch() {
     let offloaded = Placement { offloading: vec![0], kv_resident: Some(16_384), ..Placement::default() };
     let cases = [
         (Subject::standin("--layers 4 --ple-rows 1000", None), offloaded),
+        (Subject::standin("--tier iq3_s --layers 4 --ple-rows 1000", None), Placement::default()),
         (Subject::standin("--model qwen3.6-35b-a3b --layers 4", None), Placement::default()),
         (dense(), Placement::default()),
     ];
