@@ -52,10 +52,9 @@ impl Loader for Served<'_> {
         offload.save_routing()?;
         drop(offload);
         gpus.finish()?;
-        // SAFETY: the threads that copy experts have ended, the GPUs are idle, and what is left is only dropped.
-        unsafe { self.release_gpus() }?;
-        // Pages are freed only once they are no longer pinned.
+        // It unpins its pages, and so needs the driver.
         drop(memory);
-        Ok(())
+        // SAFETY: the threads that copy experts have ended, the GPUs are idle, and what is left is only dropped.
+        Ok(unsafe { self.release_gpus() }?)
     }
 }
