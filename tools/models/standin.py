@@ -79,7 +79,14 @@ def write_flash_next(args: argparse.Namespace) -> str:
 def write_q4_k_m(args: argparse.Namespace) -> str:
     size = qwen3.PUBLISHED[args.model]
     size = replace(size, layers=args.layers or size.layers, experts=size.experts and (args.experts or size.experts))
-    model = qwen3.Model(f"Stand-in {args.model}", size, lambda role, at: q4_k_m(role, at, size.layers), BLOCK_GAIN)
+
+    def pick(role: str, layer: int) -> str:
+        # Random Q4_K values share an offset in runs of 32. In an embedding those would line up with the matrices' own,
+        # and triple every product. Q4_0 has the same size.
+        return "Q4_0" if role == "token_embd" else q4_k_m(role, layer, size.layers)
+
+    # With more gain, llama.cpp's rounding of activations alone passes the limit of tools/check/compare.py.
+    model = qwen3.Model(f"Stand-in {args.model}", size, pick, BLOCK_GAIN / 3)
     path = os.path.join(args.folder, f"standin-{args.model}-q4_k_m.gguf")
     keys = model.keys(draft=args.mtp) | SAMPLING_KEYS
     write(path, keys, [*model.trunk(), *(model.draft_block() if args.mtp else [])], args.hollow)
