@@ -55,6 +55,6 @@ impl Loader for Served<'_> {
         // It unpins its pages, and so needs the driver.
         drop(memory);
         // SAFETY: the threads that copy experts have ended, the GPUs are idle, and what is left is only dropped.
-        Ok(unsafe { self.release_gpus() }?)
+        unsafe { self.release_gpus() }
     }
 }
