@@ -93,12 +93,8 @@ impl Table {
         self.use_weight = other.use_weight;
         for &expert in other.expert_in.iter().flatten() {
             self.scores[expert as usize] = UNWANTED;
-            self.evict(expert);
+            self.slot_of(expert).into_iter().for_each(|slot| self.empty(slot));
         }
-    }
-
-    pub fn evict(&mut self, expert: u32) {
-        self.slot_of(expert).into_iter().for_each(|slot| self.empty(slot));
     }
 
     pub fn empty(&mut self, slot: u32) {
