@@ -192,6 +192,11 @@ pub struct Kernel {
 }
 
 impl Kernel {
+    /// Whether it is a GEMM whose activations were rounded to 8 bits.
+    pub fn multiplies_int8(&self) -> bool {
+        self.name.ends_with("_int8")
+    }
+
     /// What each block takes.
     pub fn shared_bytes(&self) -> u64 {
         u64::from(self.resources.static_shared_bytes) + u64::from(self.dynamic_shared_bytes)

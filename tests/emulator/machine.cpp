@@ -86,6 +86,30 @@ void multiply_fragments(float* c, const u32* a, u32 b0, u32 b1, Site site) {
 }
 
 static struct {
+    signed char a[16][32], b[8][32];  // [row or column][depth]
+    u32* c[LANES];
+} bytes;
+
+static void complete_bytes() {
+    for (u32 row = 0; row < 16; ++row) {
+        for (u32 column = 0; column < 8; ++column) {
+            int sum = 0;
+            for (u32 depth = 0; depth < 32; ++depth) sum += bytes.a[row][depth] * bytes.b[column][depth];
+            bytes.c[row % 8 * 4 + column / 2][row / 8 * 2 + column % 2] += sum;
+        }
+    }
+}
+
+void multiply_bytes(u32* c, const u32* a, u32 b0, u32 b1, Site site) {
+    const u32 lane = running.thread % LANES, group = lane / 4, depth = lane % 4 * 4;
+    for (u32 i = 0; i < 4; ++i) memcpy(&bytes.a[group + i % 2 * 8][depth + i / 2 * 16], a + i, 4);
+    memcpy(&bytes.b[group][depth], &b0, 4);
+    memcpy(&bytes.b[group][depth + 16], &b1, 4);
+    bytes.c[lane] = c;
+    collective(site, complete_bytes);
+}
+
+static struct {
     u16 a[4][4][8], b[4][4][8];  // [quarter][depth][row or column]
 } quarters;
 

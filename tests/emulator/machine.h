@@ -31,6 +31,7 @@ u32 ballot(bool condition, Site site);
 u32 warp_max(u32 value, Site site);
 u32 warp_sum(u32 value, Site site);
 void multiply_fragments(float* c, const u32* a, u32 b0, u32 b1, Site site);
+void multiply_bytes(u32* c, const u32* a, u32 b0, u32 b1, Site site);
 void multiply_quarters(float* c, u32 a0, u32 a1, u32 b0, u32 b1, Site site);
 
 void copy_now(void* destination, const void* source);

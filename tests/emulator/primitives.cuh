@@ -88,6 +88,15 @@ using emulator::pair_multiply_add;
 DEVICE void multiply_fragments(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1, EMULATOR_CALLER) {
     emulator::multiply_fragments(c, a, b0, b1, site);
 }
+DEVICE void multiply_short_fragments(float (&c)[4], u32 a0, u32 a1, u32 b, EMULATOR_CALLER) {
+    multiply_fragments(c, {a0, a1, 0, 0}, b, 0, site);
+}
+DEVICE void multiply_bytes(u32 (&c)[4], const u32 (&a)[4], u32 b0, u32 b1, EMULATOR_CALLER) {
+    emulator::multiply_bytes(c, a, b0, b1, site);
+}
+DEVICE void multiply_bytes(u32 (&c)[4], u32 a0, u32 a1, u32 b, EMULATOR_CALLER) {
+    multiply_bytes(c, {a0, a1, 0, 0}, b, 0, site);
+}
 #else
 DEVICE void multiply_quarters(float (&c)[8], u32 a0, u32 a1, u32 b0, u32 b1, EMULATOR_CALLER) {
     emulator::multiply_quarters(c, a0, a1, b0, b1, site);

@@ -11,7 +11,7 @@ use strata_plan::{Cpu, Os};
 const RESIDENT: &str = "--gpu h100 --ram 128GB --ctx 256k --kv f16 --chunk 8192";
 const IN_11_GIB: &str = "--gpu h100:11GiB --ram 128GB --ctx 33280 --kv int8 --kv-resident 33280 --chunk 8192";
 const IN_6_GIB: &str = "--gpu h100:6.5GiB --ram 128GB --ctx 32k --kv int8 --kv-resident 32k --chunk 2048";
-const DESKTOP: &str = "--gpu rtx5070 --ram 64GB --ctx 128k --kv int8";
+const DESKTOP: &str = "--gpu rtx5070 --ram 64GB --ctx 128k --kv int8 --cubin-arch sm_90";
 
 /// The H100's multiprocessors and the Xeon's threads that a run had.
 type Share = (u32, u32, Cpu);
@@ -21,7 +21,7 @@ const AS_A_DESKTOP: Share = (48, 6, Cpu::X86_64V3);
 
 /// The file, the plan, the machine, and the speeds of decode and prefill.
 #[rustfmt::skip]
-const RUNS: [(&str, [&str; 2], Share, f64, f64); 20] = [
+const RUNS: [(&str, [&str; 2], Share, f64, f64); 22] = [
     ("q2_0", [RESIDENT, ""], ALL, 374.0, 18_250.0),
     ("q2_0", [RESIDENT, ""], (48, 16, Cpu::X86_64V4), 226.0, 7777.0),
     ("q2_0", [RESIDENT, ""], (28, 16, Cpu::X86_64V4), 152.0, 4656.0),
@@ -40,6 +40,8 @@ const RUNS: [(&str, [&str; 2], Share, f64, f64); 20] = [
     ("iq3_s", [DESKTOP, "--kv-resident 128k --chunk 4096"], AS_A_DESKTOP, 59.0, 3781.0),
     ("iq3_s", [DESKTOP, "--kv-resident 16k --chunk 8192"], AS_A_DESKTOP, 64.0, 5774.0),
     ("iq3_s", [DESKTOP, "--kv-resident 32k --chunk 8192"], AS_A_DESKTOP, 60.5, 5708.0),
+    ("iq3_s", [DESKTOP, ""], AS_A_DESKTOP, 66.6, 6353.0),
+    ("q2_0", [DESKTOP, ""], AS_A_DESKTOP, 119.0, 6989.0),
     ("granite", ["--gpu none --ram 128GB", "--ctx 512"], ALL, 130.0, 2100.0),
     ("granite", ["--gpu none --ram 128GB", "--ctx 4096"], ALL, 94.0, 1360.0),
 ];
@@ -102,10 +104,13 @@ fn every_measured_run_is_within_15_percent() {
 fn geforce_cards_are_within_a_factor_of_2_of_what_is_published_and_below_their_ceilings() {
     for (file, card, decode, prefill, ceiling) in PUBLISHED {
         let flags = format!("--gpu {card} --os linux --cpu x86-64-v3 --ram 64GB");
-        let found = estimate(&Subject::standin(&format!("--tier {file}"), None).assert_fits(&flags));
-        println!("{file} on {card}: {found:?}");
+        let subject = Subject::standin(&format!("--tier {file}"), None);
+        let [found, in_int8] =
+            ["float", "fast"].map(|each| estimate(&subject.assert_fits(&format!("{flags} --precision {each}"))));
+        println!("{file} on {card}: {found:?}, and in int8 {in_int8:?}");
         assert!([found.decode / decode, found.prefill / prefill].iter().all(|ratio| (0.5..2.0).contains(ratio)));
         assert!(found.prefill < ceiling);
+        assert!((1.0..2.0).contains(&(in_int8.prefill / found.prefill)));
     }
 }
 

@@ -11,11 +11,14 @@ const PLAIN_LAUNCH_SECONDS: f64 = 1.5e-6;
 const BANDWIDTH_SHARE: f64 = 0.9;
 /// Assumed, since no run has been bound by its tensor cores.
 const TENSOR_SHARE: f64 = 0.75;
+/// A GeForce's tensor rate in int8, over that in f16 with f32 sums.
+const INT8_SPEEDUP: f64 = 4.0;
 
 /// What one multiprocessor does in a second, if neither the memory nor the tensor cores hold it up.
 const MULTIPROCESSOR_BYTES: f64 = 1.2e11;
 const GEMV_FLOPS: f64 = 1.17e11;
 const GEMM_FLOPS: f64 = 2.7e12;
+const INT8_GEMM_FLOPS: f64 = 1.9e12;
 const ATTENTION_FLOPS: f64 = 5.5e11;
 
 /// What one core with AVX-512 does in a second: bytes of weights for one token, and operations for a chunk.
@@ -40,8 +43,9 @@ impl Gpu {
     }
 
     pub(super) fn prefill_seconds(&self, run: &Run) -> f64 {
-        let rate = (TENSOR_SHARE * self.tensor_rate).min(GEMM_FLOPS);
-        let kernel = |kernel: &Kernel| self.kernel_seconds(kernel, rate);
+        let in_f16 = (TENSOR_SHARE * self.tensor_rate).min(GEMM_FLOPS);
+        let in_int8 = (TENSOR_SHARE * INT8_SPEEDUP * self.tensor_rate).min(INT8_GEMM_FLOPS);
+        let kernel = |kernel: &Kernel| self.kernel_seconds(kernel, if kernel.in_int8 { in_int8 } else { in_f16 });
         run.kernels.iter().map(kernel).sum::<f64>() + self.attention_seconds(run)
     }
 

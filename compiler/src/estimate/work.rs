@@ -32,6 +32,7 @@ pub(super) struct Kernel {
     pub bytes: f64,
     pub flops: f64,
     pub dependent: bool,
+    pub in_int8: bool,
     /// On the CPU, the share of its weights that are looked up in a codebook, which is slow.
     pub codebook_share: f64,
 }
@@ -94,7 +95,8 @@ fn kernel(plan: &Plan, program: &Program, step: &Step, position: u32, tokens: u3
             let reach: u64 = step.accesses.iter().map(|access| access.extent.at(position, tokens)).sum();
             let bytes = launch.traffic.at(position, tokens).min(2 * reach) as f64;
             let flops = launch.flops_per_token as f64 * f64::from(tokens);
-            Some(Kernel { bytes, flops, dependent: launch.dependent, codebook_share: 0.0 })
+            let in_int8 = plan.kernels[launch.kernel as usize].multiplies_int8();
+            Some(Kernel { bytes, flops, dependent: launch.dependent, in_int8, codebook_share: 0.0 })
         }
         Action::Host => {
             let matrices = matrices(&program.operations[step.operation? as usize].op);
@@ -107,7 +109,13 @@ fn kernel(plan: &Plan, program: &Program, step: &Step, position: u32, tokens: u3
                 _ => traffic(plan, program, step, position),
             };
             let flops = 2.0 * f64::from(tokens) * matrices.iter().map(weights).sum::<f64>();
-            Some(Kernel { bytes: bytes as f64, flops, dependent: false, codebook_share: codebook_share(&matrices) })
+            Some(Kernel {
+                bytes: bytes as f64,
+                flops,
+                dependent: false,
+                in_int8: false,
+                codebook_share: codebook_share(&matrices),
+            })
         }
         _ => None,
     }

@@ -68,6 +68,7 @@ pub(crate) fn lower(model: &Model, partition: Partition, target: &Target, option
             device,
             tuning: &options.tuning,
             checked: target.checked,
+            precision: target.precision,
             prefill,
             capacity,
             context,

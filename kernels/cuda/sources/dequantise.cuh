@@ -122,6 +122,28 @@ template <class M> struct PackedFragment {
         }
     }
 
+    // Small codes are shifted to fill a signed byte, so that the rounding of an int8 GEMM's float sums is lost in them.
+    static constexpr u32 BYTE_SHIFT = F == Q2_0 ? 5 : F == Q3_K ? 4 : unpack::is(F, Q4_0, Q4_1, Q4_K) ? 3 : 0;
+
+    // For a type that HAS_CODES: code - ZERO for a row's columns 8 piece to 8 piece + 7, in order, as signed bytes.
+    DEVICE void signed_bytes(u32 (&quads)[2], u32 row, u32 piece) const {
+        using namespace unpack;
+        if constexpr (M::CODEBOOK_BYTES > 0) {
+            const auto [bytes, signs] = entry(row, piece);
+            UNROLL for (u32 i = 0; i < 2; ++i) {
+                // No magnitude is 0, so adding 1 to its complement never carries.
+                const u32 negative = permute_bytes(sign_tops(signs, i), 0, 0xba98);
+                quads[i] = (bytes[i] ^ negative) + (negative & 0x01010101);
+            }
+        } else {
+            UNROLL for (u32 i = 0; i < 2; ++i) {
+                const u32 codes = shifted_codes(row, 2 * piece + i);
+                const u32 bytes = ZERO ? (codes + (128 - (ZERO << BYTE_SHIFT)) * 0x01010101) ^ BYTE_SIGNS : codes;
+                quads[i] = is(F, IQ4_NL, IQ4_XS, MXFP4, NVFP4) ? bytes : permute_bytes(bytes, 0, 0x3120);
+            }
+        }
+    }
+
     // Codes stay where they are in their bytes, as far as they can.
     static constexpr u32 bit_of(u32 quad) {
         if (F == Q2_0 || F == Q2_K) return quad % 4 * 2;
@@ -196,6 +218,19 @@ template <class M> struct PackedFragment {
             } else {
                 pairs[i] = widen(code_bytes(row, quad), i, 2, fill);
             }
+        }
+    }
+
+    // A quad's codes, at BYTE_SHIFT in each byte.
+    DEVICE u32 shifted_codes(u32 row, u32 quad) const {
+        using namespace unpack;
+        const int left = int(BYTE_SHIFT) - int(bit_of(quad));
+        if constexpr (is(F, Q2_0, Q2_K)) {
+            return shift_by(word(row, quad / 4), left) & (0x03030303 << BYTE_SHIFT);
+        } else if constexpr (is(F, Q4_0, Q4_1, Q4_K)) {
+            return shift_by(word(row, quad / 2), left) & (LOW_NIBBLES << BYTE_SHIFT);
+        } else {
+            return shift_by(code_bytes(row, quad), left);
         }
     }
 
@@ -321,14 +356,17 @@ template <class M> struct PackedFragment {
         }
     }
 
-    // A product takes four signs to the top bits of four bytes, without a carry as long as it has at most seven.
+    // A product takes a quad's signs to the top bits of four bytes, without a carry as long as it has at most seven.
+    static DEVICE u32 sign_tops(u32 signs, u32 quad) {
+        if (quad == 0) return (SIGN_BY_PARITY ? signs : signs & 15) * 0x10204080;
+        return SIGN_BY_PARITY ? signs * 0x01020408 + (count_ones(signs) << 31) : (signs & 240) * 0x01020408;
+    }
+
     DEVICE void signed_entries(u32 (&pairs)[4], u32 row, u32 piece) const {
         const auto [bytes, signs] = entry(row, piece);
-        const u32 tops[2] = {
-            (SIGN_BY_PARITY ? signs : signs & 15) * 0x10204080,
-            SIGN_BY_PARITY ? signs * 0x01020408 + (count_ones(signs) << 31) : (signs & 240) * 0x01020408};
         UNROLL for (u32 i = 0; i < 4; ++i) {
-            pairs[i] = permute_bytes(bytes[i / 2], tops[i / 2] & unpack::BYTE_SIGNS, i % 2 ? 0x7362 : 0x5140);
+            pairs[i] =
+                permute_bytes(bytes[i / 2], sign_tops(signs, i / 2) & unpack::BYTE_SIGNS, i % 2 ? 0x7362 : 0x5140);
         }
     }
 

@@ -183,6 +183,13 @@ DEVICE u32 pair_multiply_add(u32 a, u32 b, u32 c) {
 }
 
 #if MMA_DEPTH
+// The first eight depths of multiply_fragments.
+DEVICE void multiply_short_fragments(float (&c)[4], u32 a0, u32 a1, u32 b) {
+    asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};"
+        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+        : "r"(a0), "r"(a1), "r"(b));
+}
+
 // C[16][8] += A[16][16] B[16][8], over the whole warp, from pairs into f32. With g = lane / 4 and t = lane % 4:
 //   a[0], a[1]: rows g and g + 8 at depths 2t, 2t + 1     a[2], a[3]: the same at depths 2t + 8, 2t + 9
 //   b0, b1: column g at those two pairs of depths         c: (g, 2t), (g, 2t + 1), (g + 8, 2t), (g + 8, 2t + 1)
@@ -192,11 +199,35 @@ DEVICE void multiply_fragments(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1)
         : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 #else
+    multiply_short_fragments(c, a[0], a[1], b0);
+    multiply_short_fragments(c, a[2], a[3], b1);
+#endif
+}
+
+// The same product from signed bytes into 32-bit integers. A word has depths 4t to 4t + 3, of rows g and g + 8 of A and
+// of column g of B.
+DEVICE void multiply_bytes(u32 (&c)[4], u32 a0, u32 a1, u32 b) {
+#if MMA_DEPTH == 16
+    asm("mma.sync.aligned.m16n8k16.row.col.s32.s8.s8.s32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};"
+        : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3])
+        : "r"(a0), "r"(a1), "r"(b));
+#else
     UNROLL for (int half = 0; half < 2; ++half) {
-        asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};"
-            : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
-            : "r"(a[2 * half]), "r"(a[2 * half + 1]), "r"(half ? b1 : b0));
+        asm("mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32 {%0,%1}, {%2}, {%3}, {%0,%1};"
+            : "+r"(c[2 * half]), "+r"(c[2 * half + 1])
+            : "r"(half ? a1 : a0), "r"(b));
     }
+#endif
+}
+// At depth 32: a[2], a[3] and b1 have the second 16.
+DEVICE void multiply_bytes(u32 (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+#if MMA_DEPTH == 16
+    asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+        : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+#else
+    multiply_bytes(c, a[0], a[1], b0);
+    multiply_bytes(c, a[2], a[3], b1);
 #endif
 }
 #else

@@ -2,8 +2,8 @@
 
 use super::attention::rope_tables;
 use super::flash::Flash;
+use super::gemm;
 use super::lowering::Lowering;
-use super::matmul::{gemm_kernel, in_order};
 use super::{Calls, Lower, require_at_most, require_multiple};
 use strata_plan::op::{Affine, Epilogue, LayerNorm, PatchAttention, PositionEmbedding, Rope, RopePair, padded};
 use strata_plan::{Extent, Mode};
@@ -39,7 +39,7 @@ impl Lower for Affine {
         let (shape, epilogue) = (self.matrix.shape, self.epilogue);
         require_multiple("the outputs of a layer of the encoder", shape.rows, 2)?;
         let config = lowering.tuning.dense_gemm(&[shape], tiles(shape).div_ceil(2));
-        let call = in_order(gemm_kernel(lowering, "affine", "encoder/affine", config, false), config, self.patches)
+        let call = gemm::in_order(gemm::kernel(lowering, "affine", "encoder/affine", config, false), self.patches)
             .matrix("Weights", "WEIGHTS", self.matrix)
             .flops(2 * u64::from(self.patches - 1) * u64::from(shape.rows) * u64::from(shape.columns))
             .line(format_args!("constexpr enum {{ Store, Add, Narrow, Gelu, GeluTanh }} EPILOGUE = {epilogue:?};"))

@@ -1,8 +1,9 @@
 //! Routed experts and dense feed-forward networks.
 
+use super::gemm::{self, Activations};
 use super::kernel::{Kernel, product_flops};
 use super::lowering::Lowering;
-use super::matmul::{self, ROUTED_SCALE, SwiGlu, gemm_kernel};
+use super::matmul::{self, ROUTED_SCALE, SwiGlu};
 use super::offload::{Exchange, StagedExperts, Staging};
 use super::tuning::{GemmConfig, GemvConfig};
 use super::{Call, Calls, Lower, Unsupported, require, require_at_most, require_multiple};
@@ -14,10 +15,10 @@ use strata_quant::layout::{expert_bytes, matrix_bytes, tiles};
 /// With `staging`, a prefill chunk finds them in its groups.
 pub fn lower(lowering: &mut Lowering, op: &FeedForward, exchange: Option<Exchange>, staging: Option<Staging>) -> Calls {
     require_multiple("the residual's width", op.update.residual.width, 32)?;
-    let swiglu = op.dense.as_ref().map(|dense| SwiGlu {
-        gate: dense.gate,
-        up: dense.up,
-        output: lowering.scratch("dense hidden", Extent::per_token(2 * dense.gate.shape.rows)),
+    let swiglu = op.dense.as_ref().map(|dense| {
+        let is_int8 = lowering.tuning.uses_int8(&[dense.gate.shape, dense.up.shape, dense.down.shape]);
+        let output = Activations::scratch(lowering, "dense hidden", 1, dense.gate.shape.rows, is_int8);
+        SwiGlu { gate: dense.gate, up: dense.up, output }
     });
     let dense_gate = op.dense.as_ref().and_then(|dense| dense.output_gate);
     let dense_gate =
@@ -25,10 +26,12 @@ pub fn lower(lowering: &mut Lowering, op: &FeedForward, exchange: Option<Exchang
     let Some(routed) = &op.routed else {
         require(dense_gate.is_none(), || "a gated dense network stands without experts".into())?;
         let Some((dense, swiglu)) = op.dense.as_ref().zip(swiglu) else { return Ok(Vec::new()) };
-        let mut calls = vec![match lowering.pass.prefill {
-            true => matmul::gemm_swiglu(lowering, op.input, swiglu)?,
+        let (mut input, mut calls) = (gemm::Input::new(op.input, dense.gate.shape.columns), Vec::new());
+        let input = input.read_as(lowering, swiglu.output.is_int8, &mut calls)?;
+        calls.push(match lowering.pass.prefill {
+            true => gemm::swiglu(lowering, input, swiglu)?,
             false => matmul::gemv(lowering, op.input, &[], Some(swiglu), 1.0, 1)?,
-        }];
+        });
         calls.extend(matmul::linear_add(lowering, swiglu.output, dense.down, op.update)?);
         return Ok(calls);
     };
@@ -44,7 +47,7 @@ pub fn lower(lowering: &mut Lowering, op: &FeedForward, exchange: Option<Exchang
             output: lowering.scratch("router logits", Extent::per_token(4 * routed.router.shape.rows)),
         },
         weights: lowering.scratch("expert weights", Extent::per_token(4 * routed.used)),
-        hidden: lowering.scratch("expert hidden", Extent::per_token(2 * routed.used * routed.gate.rows)),
+        hidden: hidden_scratch(lowering, routed),
     };
     if lowering.pass.prefill { experts.prefill(lowering, staging) } else { experts.decode(lowering, exchange) }
 }
@@ -57,10 +60,15 @@ pub fn lower_assignments(
     weights: BufferId,
 ) -> Result<[Call; 2], Unsupported> {
     let routed = op.routed.as_ref().expect("picks are of routed experts");
-    let hidden = lowering.scratch("expert hidden", Extent::per_token(2 * routed.used * routed.gate.rows));
+    let hidden = hidden_scratch(lowering, routed);
     let router = Projection { matrix: routed.router, output: weights };
     let experts = Experts { op, routed, swiglu: None, dense_gate: None, router, weights, hidden };
     experts.expert_gemvs(lowering, routed.chosen, true)
+}
+
+fn hidden_scratch(lowering: &mut Lowering, routed: &Routed) -> Activations {
+    let is_int8 = lowering.tuning.uses_int8(&[routed.gate, routed.up, routed.down]);
+    Activations::scratch(lowering, "expert hidden", routed.used, routed.gate.rows, is_int8)
 }
 
 /// A network with routed experts, and the scratch that decode and prefill both need.
@@ -71,7 +79,7 @@ struct Experts<'a> {
     dense_gate: Option<Projection>,
     router: Projection,
     weights: BufferId,
-    hidden: BufferId,
+    hidden: Activations,
 }
 
 impl Experts<'_> {
@@ -159,7 +167,7 @@ impl Experts<'_> {
             .shape("Up", up)
             .constant("UP_AT", matrix_bytes(gate))
             .read("INPUT", op.input)
-            .write("HIDDEN", self.hidden)
+            .write("HIDDEN", self.hidden.buffer)
             .shared("CHOSEN", 4)
             .shared("SUMS", 2 * 64 * config.warps)
             .streams(Extent::per_token(used * self.down_offset() as u32))
@@ -177,8 +185,8 @@ impl Experts<'_> {
             .optional_matrix("DenseDown", "DENSE_DOWN", dense_down, "Down")
             .read("SLOTS", slots)
             .read("EXPERT_WEIGHTS", self.weights)
-            .read("HIDDEN", self.hidden)
-            .read("DENSE_HIDDEN", self.swiglu.map(|swiglu| swiglu.output))
+            .read("HIDDEN", self.hidden.buffer)
+            .read("DENSE_HIDDEN", self.swiglu.map(|swiglu| swiglu.output.buffer))
             .read("DENSE_GATE", self.dense_gate.map(|product| product.output))
             .updates(op.update)
             .constant("STAGED", staged_bytes > 0)
@@ -233,34 +241,39 @@ impl Experts<'_> {
                 .shared("ROOM", 4 * 64)
                 .call([1, 1, 1])?,
         );
+        let mut input = gemm::Input::new(op.input, gate.columns);
+        let routed_input = input.read_as(lowering, self.hidden.is_int8, &mut calls)?;
+        let (up_name, down_name) = match self.hidden.is_int8 {
+            true => ("chunk_experts_up_int8", "chunk_experts_down_int8"),
+            false => ("chunk_experts_up", "chunk_experts_down"),
+        };
         for StagedExperts { experts, buffer } in groups {
             let (count, share) =
                 (experts.len() as u32, |all: u64| all * experts.len() as u64 / u64::from(self.count()));
             let batched = |name, file, config: GemmConfig, bytes: u64| {
-                self.blobs(gemm_kernel(lowering, name, file, config, true), "WEIGHTS", *buffer)
+                self.blobs(gemm::kernel(lowering, name, file, config, true), "WEIGHTS", *buffer)
                     .scalar(0, experts.start)
                     .scalar(1, count)
-                    .shared("STAGES", config.stage_bytes())
                     .constant("COPIES", 1u32)
                     .read("BATCHES", batches)
                     .read("FIRST_BATCHES", first_batches)
                     .read("ORDER", order)
                     .streams(Extent::fixed(u64::from(count) * bytes))
             };
-            let gate_up = batched("chunk_experts_up", "prefill/gate_up", up_config, self.down_offset())
+            let gate_up = batched(up_name, "prefill/gate_up", up_config, self.down_offset())
                 .shape("Gate", gate)
                 .shape("Up", up)
                 .constant("UP_AT", matrix_bytes(gate))
                 .read("UP_WEIGHTS", None)
-                .read("INPUT", op.input)
-                .write("OUTPUT", self.hidden)
+                .read("INPUT", routed_input.buffer)
+                .write("OUTPUT", self.hidden.buffer)
                 .flops(self.gate_up_flops())
                 .launch(tiles(gate).div_ceil(up_config.warps), most_batches(count), 1)?;
-            let linear = batched("chunk_experts_down", "prefill/project", down_config, matrix_bytes(down))
+            let linear = batched(down_name, "prefill/project", down_config, matrix_bytes(down))
                 .shape("Weights", down)
                 .constant("MATRIX_AT", self.down_offset())
                 .float("SCALE", 1.0 / ROUTED_SCALE)
-                .read("INPUT", self.hidden)
+                .read("INPUT", self.hidden.buffer)
                 .read("EXPERT_WEIGHTS", self.weights)
                 .argument("OUTPUT", Some(results), if experts.start == 0 { Mode::Write } else { Mode::Update })
                 .shared("ASSIGNMENTS", 8 * down_config.tokens)
@@ -270,8 +283,9 @@ impl Experts<'_> {
         }
         calls.extend(staging.map(|staging| staging.take_back(lowering, [self.weights, results], used)).transpose()?);
         if let Some((swiglu, product)) = dense {
-            calls.push(matmul::gemm_swiglu(lowering, op.input, swiglu)?);
-            calls.push(matmul::gemm(lowering, swiglu.output, product, 1.0, 1)?);
+            let input = input.read_as(lowering, swiglu.output.is_int8, &mut calls)?;
+            calls.push(gemm::swiglu(lowering, input, swiglu)?);
+            calls.push(gemm::linear(lowering, swiglu.output, product, 1.0, 1)?);
         }
         let (dense_result, dense_gate) =
             (dense.map(|(_, product)| product.output), self.dense_gate.map(|product| product.output));

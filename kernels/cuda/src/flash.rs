@@ -2,7 +2,7 @@
 
 use super::kernel::Kernel;
 use super::lowering::Lowering;
-use super::tuning::{FlashConfig, Overrides, Tuning};
+use super::tuning::{FlashConfig, Table};
 use super::{Calls, watchdog};
 use strata_plan::{Count, Device, Mode};
 
@@ -30,14 +30,14 @@ impl Flash {
 
     /// With the default tiles, so that an override does not change the size of a chunk.
     pub fn seconds_per_token(self, device: &Device) -> f64 {
-        let config = Tuning::of(device, &Overrides::default()).flash(self.head_width);
+        let config = Table::for_device(device).flash(self.head_width);
         let rows_per_wave = f64::from(device.multiprocessors) * f64::from(config.rows());
         self.wave_seconds(device, config) * f64::from(self.key_heads * self.rows_per_token) / rows_per_wave
     }
 
     /// Defines all that the core needs but `HEAD_WIDTH`.
     pub fn kernel<'a>(self, lowering: &'a Lowering, name: &'static str, file: &'static str, scale: f32) -> Kernel<'a> {
-        let config = lowering.tuning.flash(self.head_width);
+        let config = lowering.tuning.table.flash(self.head_width);
         lowering
             .kernel(name, file, 32 * config.warps)
             .constant("ROW_TILES", config.row_tiles)
@@ -49,7 +49,7 @@ impl Flash {
     /// Attention grows with the context, so one launch for all tokens could outlast a display's watchdog.
     /// Each launch has its first block of rows as scalar 0.
     pub fn launch(self, lowering: &Lowering, kernel: Kernel) -> Calls {
-        let (device, config) = (lowering.pass.device, lowering.tuning.flash(self.head_width));
+        let (device, config) = (lowering.pass.device, lowering.tuning.table.flash(self.head_width));
         let wave_seconds = self.wave_seconds(device, config);
         let all = lowering.blocks(self.rows_per_token, config.rows());
         let (whole, blocks) = (kernel.launch(self.key_heads, all, 1)?, all.at(lowering.pass.capacity) as u32);

@@ -1,8 +1,9 @@
 //! Hyper-connections.
 
+use super::gemm;
 use super::kernel::staged_codebook_bytes;
 use super::lowering::Lowering;
-use super::matmul::{gemm_kernel, gemv_kernel};
+use super::matmul::gemv_kernel;
 use super::tuning::GemvConfig;
 use super::{Calls, Lower, require_at_most, require_multiple, rows};
 use strata_plan::Extent;
@@ -80,8 +81,7 @@ fn prefill(lowering: &mut Lowering, op: &HyperConnection) -> Calls {
     let shapes: Vec<_> = [op.down].into_iter().chain(inject).map(|matrix| matrix.shape).collect();
     let warps = rank / 32 + u32::from(inject.is_some());
     let config = lowering.tuning.flat_gemm(&shapes, warps);
-    let down = gemm_kernel(lowering, "chunk_mix_down", "prefill/hyper_down", config, false)
-        .shared("STAGES", config.stage_bytes())
+    let down = gemm::kernel(lowering, "chunk_mix_down", "prefill/hyper_down", config, false)
         .matrix("Down", "DOWN", op.down)
         .optional_matrix("Inject", "INJECT", inject, "Down")
         .constant("STREAMS", streams)

@@ -9,6 +9,7 @@ mod delta_net;
 mod encoder;
 mod feed_forward;
 mod flash;
+mod gemm;
 mod hyper_connection;
 mod kernel;
 mod lowering;
@@ -32,7 +33,7 @@ pub use watchdog::LONGEST_LAUNCH_SECONDS;
 use lowering::Lowering;
 use strata_plan::abi::Abi;
 use strata_plan::op::Op;
-use strata_plan::{Access, BufferId, Count, Device, Extent, with_op};
+use strata_plan::{Access, BufferId, Count, Device, Extent, Precision, with_op};
 
 /// The program that an operation is lowered for.
 #[derive(Clone, Copy, Debug)]
@@ -40,6 +41,7 @@ pub struct Pass<'a> {
     pub device: &'a Device,
     pub tuning: &'a TuningOverrides,
     pub checked: bool,
+    pub precision: Precision,
     /// A prefill chunk. Every other program is a graph of decode kernels, for at most `MAX_ROWS` tokens.
     pub prefill: bool,
     pub capacity: u32,

@@ -17,7 +17,7 @@ pub struct Lowering<'a> {
 
 impl<'a> Lowering<'a> {
     pub fn new(pass: &'a Pass<'a>, new_scratch: NewScratch<'a>) -> Self {
-        let tuning = Tuning::of(pass.device, pass.tuning);
+        let tuning = Tuning::of(pass);
         Self { pass, tuning, extents: Vec::new(), states: Vec::new(), new_scratch: Box::new(new_scratch) }
     }
 

@@ -1,42 +1,47 @@
-//! Matmuls with dense matrices, and what every matmul kernel has in common.
+//! Linear layers, and a decode step's GEMVs with dense matrices.
 
+use super::gemm::{self, Activations};
 use super::kernel::Kernel;
 use super::lowering::Lowering;
-use super::tuning::{GemmConfig, GemvConfig};
+use super::tuning::GemvConfig;
 use super::{Call, Calls, Lower, Unsupported, require_multiple};
 use strata_plan::op::{Linear, LinearAdd, Matrix, Projection, Update};
 use strata_plan::{BufferId, Extent};
 use strata_quant::layout::{Layout, tiles};
 
-/// `silu(gate input) * (up input)`, as f16.
+/// `silu(gate input) * (up input)`.
 #[derive(Clone, Copy)]
 pub struct SwiGlu {
     pub gate: Matrix,
     pub up: Matrix,
-    pub output: BufferId,
+    pub output: Activations,
 }
 
 /// With `copies` above 1, each token has that many rows of input and of output.
+///
+/// These never take int8. Their input is the normalised residual, whose outliers would set the scale, and they feed
+/// routing and recurrent state, where errors last.
 pub fn linear(lowering: &Lowering, input: BufferId, projections: &[Projection], scale: f32, copies: u32) -> Calls {
     if lowering.pass.prefill {
-        projections.iter().map(|product| gemm(lowering, input, *product, scale, copies)).collect()
+        let input = Activations::f16(input);
+        projections.iter().map(|product| gemm::linear(lowering, input, *product, scale, copies)).collect()
     } else {
         Ok(vec![gemv(lowering, input, projections, None, scale, copies)?])
     }
 }
 
-pub fn linear_add(lowering: &mut Lowering, input: BufferId, matrix: Matrix, update: Update) -> Calls {
+pub fn linear_add(lowering: &mut Lowering, input: Activations, matrix: Matrix, update: Update) -> Calls {
     require_multiple("the residual's width", update.residual.width, 32)?;
     if lowering.pass.prefill {
         let output = lowering.scratch("result", Extent::per_token(4 * matrix.shape.rows));
-        let product = gemm(lowering, input, Projection { matrix, output }, 1.0, 1)?;
+        let product = gemm::linear(lowering, input, Projection { matrix, output }, 1.0, 1)?;
         return Ok(vec![product, combine(lowering, update, Some(output), None, None)?]);
     }
     let config = lowering.tuning.gemv(&[matrix.shape], 1, tiles(matrix.shape), 1);
     let staged_bytes = lowering.tuning.staged_bytes(&[matrix.shape]);
     let call = gemv_kernel(lowering, "project_add", "decode/project_add", config)
         .matrix("Weights", "WEIGHTS", matrix)
-        .read("INPUT", input)
+        .read("INPUT", input.buffer)
         .updates(update)
         .constant("STAGED", staged_bytes > 0)
         .shared("STAGED", staged_bytes)
@@ -98,68 +103,10 @@ pub fn gemv(
         parts.push(format!("linear<Matrix{i}>(memory, block, MATRIX_{i}, OUTPUT_{i})"));
     }
     if let Some(SwiGlu { gate, up, output }) = swiglu {
-        kernel = kernel.matrix("Gate", "GATE", gate).matrix("Up", "UP", up).write("HIDDEN", output);
+        kernel = kernel.matrix("Gate", "GATE", gate).matrix("Up", "UP", up).write("HIDDEN", output.buffer);
         parts.push("swiglu<Gate, Up>(memory, block, GATE, UP, HIDDEN)".into());
     }
     kernel.line(format_args!("#define EACH_PART {}", parts.join(" || "))).call([all_tiles, copies, 1])
-}
-
-pub fn gemm_kernel<'a>(
-    lowering: &'a Lowering,
-    name: &'static str,
-    file: &'static str,
-    config: GemmConfig,
-    ragged: bool,
-) -> Kernel<'a> {
-    lowering
-        .kernel(name, file, 32 * config.warps)
-        .registers(config.registers)
-        .constant("TOKENS", config.tokens)
-        .constant("STAGES", config.stages)
-        .constant("RAGGED", ragged)
-        // Ragged loops lack the registers for it.
-        .constant("WAITS_MIDWAY", config.can_wait_midway && !ragged)
-}
-
-/// The arguments of `prefill/batch.cuh` where tokens come in order.
-pub fn in_order(kernel: Kernel, config: GemmConfig, copies: u32) -> Kernel {
-    kernel
-        .shared("STAGES", config.stage_bytes())
-        .constant("COPIES", copies)
-        .line("constexpr u32 BATCHES = ABSENT, FIRST_BATCHES = ABSENT, ORDER = ABSENT, EXPERT_WEIGHTS = ABSENT;")
-        .line("constexpr u32 EXPERTS = 0, USED = 1, EXPERT_BYTES = 0, MATRIX_AT = 0, UP_AT = 0;")
-        .line("constexpr u32 ASSIGNMENTS_AT = 0, ASSIGNMENTS_BYTES = 0;")
-}
-
-pub fn gemm(
-    lowering: &Lowering,
-    input: BufferId,
-    product: Projection,
-    scale: f32,
-    copies: u32,
-) -> Result<Call, Unsupported> {
-    let shape = product.matrix.shape;
-    let config = lowering.tuning.dense_gemm(&[shape], tiles(shape).div_ceil(2));
-    in_order(gemm_kernel(lowering, "chunk_project", "prefill/project", config, false), config, copies)
-        .matrix("Weights", "WEIGHTS", product.matrix)
-        .float("SCALE", scale)
-        .read("INPUT", input)
-        .write("OUTPUT", product.output)
-        .launch(tiles(shape).div_ceil(2 * config.warps), lowering.blocks(copies, config.tokens), 1)
-}
-
-pub fn gemm_swiglu(
-    lowering: &Lowering,
-    input: BufferId,
-    SwiGlu { gate, up, output }: SwiGlu,
-) -> Result<Call, Unsupported> {
-    let config = lowering.tuning.dense_gemm(&[gate.shape, up.shape], tiles(gate.shape));
-    in_order(gemm_kernel(lowering, "chunk_gate_up", "prefill/gate_up", config, false), config, 1)
-        .matrix("Gate", "WEIGHTS", gate)
-        .matrix("Up", "UP_WEIGHTS", up)
-        .read("INPUT", input)
-        .write("OUTPUT", output)
-        .launch(tiles(gate.shape).div_ceil(config.warps), lowering.blocks(1, config.tokens), 1)
 }
 
 /// The experts' results are stored as f16, divided by this so that a trained model's outliers stay in range.
@@ -194,6 +141,10 @@ impl Lower for Linear {
 
 impl Lower for LinearAdd {
     fn lower(&self, lowering: &mut Lowering) -> Calls {
-        linear_add(lowering, self.input, self.matrix, self.update)
+        let (shape, mut calls) = (self.matrix.shape, Vec::new());
+        let is_int8 = lowering.tuning.uses_int8(&[shape]);
+        let input = gemm::Input::new(self.input, shape.columns).read_as(lowering, is_int8, &mut calls)?;
+        calls.extend(linear_add(lowering, input, self.matrix, self.update)?);
+        Ok(calls)
     }
 }

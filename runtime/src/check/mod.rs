@@ -207,8 +207,9 @@ impl Checker {
         let served = program.steps[comparison.steps.clone()]
             .iter()
             .any(|step| matches!(step.action, Action::Experts(ExpertStep::Serve | ExpertStep::Share)));
-        let rounds = served && plan.target.precision == Precision::Fast;
-        // The CPU computes some of the experts, from activations of 8 bits; the GPU still chooses them.
+        let in_int8 = comparison.kernels.iter().any(|&kernel| plan.kernels[kernel as usize].multiplies_int8());
+        let rounds = in_int8 || served && plan.target.precision == Precision::Fast;
+        // An int8 GEMM or the CPU computes from activations of 8 bits, but no choice is made from them.
         let mut tolerance =
             if rounds { Tolerance { error: BYTE_ACTIVATIONS.error, ..self.tolerance } } else { self.tolerance };
         if matches!(&operation.op, Op::Attention(attention) if attention.format == KvFormat::Q4) {

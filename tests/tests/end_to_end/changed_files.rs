@@ -57,7 +57,7 @@ fn on_the_cpu() {
 #[test]
 #[ignore = "slow"]
 fn with_offloaded_experts_on_the_emulator() {
-    check(&format!("{AMPERE} --precision float --expert-slots 5"));
+    check(&format!("{AMPERE} --expert-slots 5"));
 }
 
 #[test]

@@ -75,7 +75,7 @@ fn check(options: &str) {
 
 #[test]
 fn on_the_cpu() {
-    check("--gpu none --precision float");
+    check(FLOAT);
 }
 
 #[test]

@@ -6,8 +6,6 @@ use strata_generate::Model;
 use strata_run::Session;
 use strata_text::{ChatTemplate, Tokenizer};
 
-const FLOAT: &str = "--gpu none --precision float";
-
 fn assert_greedy(session: &mut Session, prompt: &[u32], expected: &Value, stable: &str) {
     session.reset(0).unwrap();
     let (&(mut token), earlier) = prompt.split_last().unwrap();

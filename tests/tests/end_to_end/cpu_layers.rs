@@ -47,8 +47,8 @@ fn the_fewest_layers_move_and_only_when_the_model_itself_is_too_large() {
 fn the_logits_are_those_of_the_cpu_alone_on_the_emulator() {
     let (model, mut random) = (random_model("smollm2", "--layers 2 --vocabulary 1003"), Rng::with_seed(5));
     let tokens: Vec<_> = (0..52).map(|_| random.u32(..1003)).collect();
-    let build = |options: &str| Built::new(&model, &format!("{options} --precision float --ctx 52 --chunk 45"));
-    let (reference, split) = (build("--gpu none").score(&tokens, ""), build(&format!("{AMPERE} --cpu-layers 1")));
+    let build = |options: &str| Built::new(&model, &format!("{options} --ctx 52 --chunk 45"));
+    let (reference, split) = (build(FLOAT).score(&tokens, ""), build(&format!("{AMPERE} --cpu-layers 1")));
     for program in split.plan().programs.iter().filter(|program| program.kind != ProgramKind::Head) {
         let layers =
             program.steps.iter().filter_map(|step| Some((program.operations[step.operation? as usize].layer?, step)));
@@ -64,7 +64,7 @@ fn the_logits_are_those_of_the_cpu_alone_on_the_emulator() {
 #[ignore = "slow"]
 fn a_hybrid_model_drafts_and_takes_tokens_back_as_the_cpu_alone_does_on_the_emulator() {
     let rows = |machine: &str| {
-        let options = format!("{machine} --precision float --ctx 64 --chunk 32");
+        let options = format!("{machine} --ctx 64 --chunk 32");
         let built = Built::new("fixtures/transformers/qwen35-tiny.gguf", &options);
         let (mut session, mut rows) = (built.session(), Table::default());
         session.chunk(&[3, 1, 4, 1, 5, 9, 2, 6, 5, 3]).unwrap();
@@ -76,9 +76,5 @@ fn a_hybrid_model_drafts_and_takes_tokens_back_as_the_cpu_alone_does_on_the_emul
         rows.0.push(row(&mut session, 0));
         rows
     };
-    rows(&format!("{AMPERE} --cpu-layers 1")).assert_near(
-        &rows("--gpu none"),
-        &MANIFEST["tolerances"]["float"],
-        "split",
-    );
+    rows(&format!("{AMPERE} --cpu-layers 1")).assert_near(&rows(FLOAT), &MANIFEST["tolerances"]["float"], "split");
 }

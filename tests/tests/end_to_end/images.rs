@@ -16,7 +16,6 @@ const VISION_MODEL: &str = "fixtures/vision/qwen4exp-vision.gguf";
 const EXPECTED: &str = "fixtures/vision/qwen4exp-vision.expected";
 static WANTED: LazyLock<Value> = LazyLock::new(|| json(&format!("{EXPECTED}/manifest.json")));
 
-const FLOAT: &str = "--gpu none --precision float";
 /// As in the real encoder, heads are 72 wide and the hidden width is no multiple of 32. Here the width is none either.
 const ENCODER: &str = "--layers 2 --width 144 --heads 2 --hidden 112 --side 14 --outputs 256";
 const NARROW_HEADS: &str = "--layers 1 --width 120 --heads 6 --hidden 200 --side 5 --outputs 256";
@@ -243,7 +242,7 @@ fn on_the_emulator_the_encoder_and_the_logits_match() {
 #[test]
 #[ignore = "slow, and needs numpy"]
 fn a_streamed_encoder_borrows_the_expert_cache_of_two_gpus_with_a_paged_cache() {
-    let options = "--split layers --kv f16 --kv-resident 96 --expert-slots 3 --precision float --chunk 64";
+    let options = "--split layers --kv f16 --kv-resident 96 --expert-slots 3 --chunk 64";
     let built = build(ENCODER, &format!("{PAIR} {options}"));
     let plan = built.plan();
     let weights =

@@ -1,6 +1,7 @@
 //! The mixed fixture's logits, through `--score`.
 
 use crate::support::*;
+use strata_plan::Kernel;
 
 fn check(options: &str, tier: &str, tokens: usize, steps: &[usize]) -> Built {
     let built = fixture(options);
@@ -14,7 +15,15 @@ fn check(options: &str, tier: &str, tokens: usize, steps: &[usize]) -> Built {
 
 /// Single tokens have kernels of their own, and are the slowest to emulate.
 fn check_variant(gpu: &str) {
-    check(&format!("--gpu {gpu} --checked"), "float", 64, &[7, 64]).assert_scores(6, "--step 1 --skip-checks", "float");
+    check(&format!("--gpu {gpu} --checked --precision float"), "float", 64, &[7, 64]).assert_scores(
+        6,
+        "--step 1 --skip-checks",
+        "float",
+    );
+}
+
+fn check_int8(options: &str, steps: &[usize]) {
+    assert!(check(options, "int8", 300, steps).plan().kernels.iter().any(Kernel::multiplies_int8));
 }
 
 #[test]
@@ -31,7 +40,7 @@ fn fast_on_the_cpu() {
 
 #[test]
 fn every_nth_row_is_that_row() {
-    let found = fixture("--gpu none --precision float").score(&TOKENS[..50], "--step 33 --every 7");
+    let found = fixture(FLOAT).score(&TOKENS[..50], "--step 33 --every 7");
     let wanted = Table(expected("logits").rows(6..50).0.into_iter().step_by(7).collect());
     found.assert_near(&wanted, &MANIFEST["tolerances"]["float"], "--every 7");
 }
@@ -52,6 +61,12 @@ fn ampere_with_an_int8_cache_on_the_emulator() {
 #[ignore = "slow"]
 fn ampere_with_a_paged_cache_on_the_emulator() {
     check(&format!("{AMPERE} --kv f16 --kv-resident 96"), "float", 300, &[7, 77]);
+}
+
+#[test]
+#[ignore = "slow"]
+fn int8_gemms_on_the_emulator() {
+    check_int8(FAST_AMPERE, &[300, 77]);
 }
 
 #[test]
@@ -84,6 +99,14 @@ fn each_cache_on_a_real_gpu() {
 #[ignore = "needs an sm_90 GPU and NVRTC"]
 fn each_variant_on_a_real_gpu() {
     for gpu in ["v100:32GB", "rtx2080ti", "rtx3060:12GB", "rtx5070"] {
-        check(&format!("--gpu {gpu} {ON_AN_H100} --kv f16"), "float", 300, &[1, 7, 300]);
+        check(&format!("--gpu {gpu} {ON_AN_H100} --precision float --kv f16"), "float", 300, &[1, 7, 300]);
+    }
+}
+
+#[test]
+#[ignore = "needs an sm_90 GPU and NVRTC"]
+fn int8_gemms_on_a_real_gpu() {
+    for gpu in ["rtx2080ti", "rtx5070 --expert-slots 5"] {
+        check_int8(&format!("--gpu {gpu} {ON_AN_H100} --tune int8_gemms=1"), &[77, 300]);
     }
 }

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use strata_plan::*;
 
 fn offloaded(options: &str) -> Built {
-    fixture(&format!("{AMPERE} --precision float {options}"))
+    fixture(&format!("{AMPERE} {options}"))
 }
 
 fn homes(plan: &Plan) -> Vec<Place> {
@@ -59,7 +59,7 @@ fn prefetched_experts_arrive_before_they_are_used_on_the_emulator() {
 #[test]
 #[ignore = "slow"]
 fn the_start_up_checks_and_8_bit_activations_on_the_emulator() {
-    fixture(&format!("{AMPERE} --expert-slots 5")).assert_scores(64, "--step 8 --link-share 0.3", "int8");
+    fixture(&format!("{FAST_AMPERE} --expert-slots 5")).assert_scores(64, "--step 8 --link-share 0.3", "int8");
 }
 
 #[test]
@@ -92,13 +92,13 @@ fn with_a_paged_cache_on_the_emulator() {
 #[test]
 #[ignore = "slow"]
 fn drafts_and_rejected_tokens_on_the_emulator() {
-    check_taking_back(&format!("{AMPERE} --precision float --expert-slots 5"), 40);
+    check_taking_back(&format!("{AMPERE} --expert-slots 5"), 40);
 }
 
 #[test]
 #[ignore = "needs a GPU and NVRTC"]
 fn few_slots_on_a_real_gpu() {
-    let options = format!("{REAL_GPU} --precision float --expert-slots 5");
+    let options = format!("{REAL_GPU} --expert-slots 5");
     let built = fixture(&options);
     for steps in [
         "--step 1 --link-share 1",
@@ -268,8 +268,8 @@ fn experts_are_staged_in_groups_on_the_emulator() {
     let sizes =
         "--layers 2 --vocabulary 1003 --width 256 --heads 4 --kv-heads 2 --ffn 256 --experts 11 --used 4 --type F32";
     let (model, tokens) = (random_model("granite", sizes), Vec::from_iter((0..110).map(|index| index * 9)));
-    let build = |options: &str| Built::new(&model, &format!("{options} --precision float --ctx 128 --chunk 50"));
-    let expected = build("--gpu none").score(&tokens, "");
+    let build = |options: &str| Built::new(&model, &format!("{options} --ctx 128 --chunk 50"));
+    let expected = build(FLOAT).score(&tokens, "");
     for machine in [format!("{AMPERE} --expert-slots 4"), format!("{PAIR} --split layers --expert-slots 2 --pin 2MiB")]
     {
         let built = build(&machine);

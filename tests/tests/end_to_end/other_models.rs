@@ -8,7 +8,7 @@ fn check_agreement(family: &str, sizes: &str) {
     let (model, mut random) = (random_model(family, sizes), Rng::with_seed(3));
     let tokens: Vec<_> = (0..52).map(|_| random.u32(..1003)).collect();
     let build = |options| Built::new(&model, &format!("{options} --ctx 52 --chunk 45"));
-    let (reference, emulated) = (build("--gpu none --precision float").score(&tokens, ""), build(AMPERE));
+    let (reference, emulated) = (build(FLOAT).score(&tokens, ""), build(AMPERE));
     for step in ["--step 5", "--step 45 --skip-checks"] {
         emulated.score(&tokens, step).assert_near(
             &reference,
@@ -35,7 +35,7 @@ fn a_long_chunk_through_hyper_connections_of_a_large_rank() {
     let score = |machine| {
         Built::new(&model, &format!("{machine} --ctx 550 --chunk 550")).score(&tokens, "--every 11 --skip-checks")
     };
-    score(AMPERE).assert_near(&score("--gpu none --precision float"), &MANIFEST["tolerances"]["float"], "rank 544");
+    score(AMPERE).assert_near(&score(FLOAT), &MANIFEST["tolerances"]["float"], "rank 544");
 }
 
 #[test]

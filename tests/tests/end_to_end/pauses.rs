@@ -15,7 +15,7 @@ fn check(built: &Built, step: usize, pauses: &str, options: &str) {
 #[test]
 #[ignore = "slow"]
 fn in_any_layer_on_the_emulator() {
-    let built = fixture(&format!("{AMPERE} --precision float --expert-slots 5 --kv-resident 64"));
+    let built = fixture(&format!("{AMPERE} --expert-slots 5 --kv-resident 64"));
     check(&built, 1, "post:1,post:14,post:28", "--link-share 1");
     check(&built, 5, "post:7,collect:17", "--link-share 0.5");
     check(&built, 8, "begin:3", "--link-share 0");
@@ -25,7 +25,7 @@ fn in_any_layer_on_the_emulator() {
 #[ignore = "slow"]
 fn with_two_gpus_on_the_emulator() {
     for split in ["layers", "peer"] {
-        let built = fixture(&format!("{PAIR} --precision float --split {split} --expert-slots 5"));
+        let built = fixture(&format!("{PAIR} --split {split} --expert-slots 5"));
         check(&built, 3, "post:5,post:23", "--link-share 0.5");
     }
 }

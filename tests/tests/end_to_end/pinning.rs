@@ -13,7 +13,7 @@ fn layer_bytes(plan: &Plan) -> Vec<u64> {
 #[test]
 #[ignore = "slow"]
 fn under_every_reported_limit_on_the_emulator() {
-    let built = fixture(&format!("{AMPERE} --precision float --expert-slots 5"));
+    let built = fixture(&format!("{AMPERE} --expert-slots 5"));
     let plan = built.plan();
     let conversations = plan.buffers[plan.ports.conversations.index()].bytes;
     let all = STAGING_BYTES + plan.pinned_bytes();

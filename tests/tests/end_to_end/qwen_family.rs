@@ -4,7 +4,6 @@ use crate::support::*;
 use serde_json::Value;
 use strata_generate::Model;
 
-const FLOAT: &str = "--gpu none --precision float";
 const QWEN35MOE: &str = "fixtures/qwen35/qwen35moe-tiny";
 const QWEN3: &str = "fixtures/transformers/qwen3-tiny";
 const QWEN3MOE: &str = "fixtures/transformers/qwen3moe-tiny";

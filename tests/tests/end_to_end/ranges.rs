@@ -56,9 +56,9 @@ fn the_trained_models_ranges_lose_nothing_on_the_emulator() {
         ("blk.1.ffn_gate_exps.weight", |index| if index < 64 * 32 { 0.0 } else { 1.0 }),
         ("blk.1.ffn_up_exps.weight", |index| if index < 64 * 32 { 0.0 } else { 1.0 }),
     ]);
-    let build = |machine: &str| Built::new(&model, &format!("{machine} --precision float --ctx 100 --chunk 40"));
+    let build = |machine: &str| Built::new(&model, &format!("{machine} --ctx 100 --chunk 40"));
     let tokens: Vec<_> = (0..60).map(|index| index * 13).collect();
-    let (expected, built) = (build("--gpu none").score(&tokens, ""), build(AMPERE));
+    let (expected, built) = (build(FLOAT).score(&tokens, ""), build(AMPERE));
     for options in ["--step 40", "--step 3 --skip-checks"] {
         built.score(&tokens, options).assert_near(&expected, &MANIFEST["tolerances"]["float"], options);
     }
@@ -81,8 +81,12 @@ fn what_passes_f16s_range_saturates_wherever_it_is_computed_on_the_emulator() {
         ("blk.1.attn_v.weight", |_| 1e5),
         ("blk.1.attn_output.weight", |_| 1e-3),
     ]);
-    for machine in [format!("{AMPERE} --expert-slots 1 --kv int8"), "--gpu rtx2080ti --kv f16".into()] {
-        let built = Built::new(&model, &format!("{machine} --precision float --ctx 100 --chunk 40"));
+    for machine in [
+        format!("{AMPERE} --expert-slots 1 --kv int8"),
+        "--gpu rtx2080ti --precision float --kv f16".into(),
+        FAST_AMPERE.into(),
+    ] {
+        let built = Built::new(&model, &format!("{machine} --ctx 100 --chunk 40"));
         let report = self_test(&built);
         for tensor in ["expert hidden", "dense hidden"] {
             assert_eq!(range_of(&report, tensor), ["65504.000", "0", "saturated"], "{report}");
@@ -122,11 +126,11 @@ fn check_no_trace(options: &str) {
 
 #[test]
 fn a_conversation_that_went_to_nan_leaves_no_trace_on_the_cpu() {
-    check_no_trace("--gpu none --precision float");
+    check_no_trace(FLOAT);
 }
 
 #[test]
 #[ignore = "slow"]
 fn a_conversation_that_went_to_nan_leaves_no_trace_on_the_emulator() {
-    check_no_trace(&format!("{AMPERE} --precision float --expert-slots 5 --kv-resident 64"));
+    check_no_trace(&format!("{AMPERE} --expert-slots 5 --kv-resident 64"));
 }

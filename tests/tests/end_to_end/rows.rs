@@ -105,7 +105,7 @@ fn on_the_emulator_the_neighbours_change_no_bit() {
 #[test]
 #[ignore = "slow"]
 fn sequences_share_a_step_with_offloaded_experts_a_paged_cache_and_two_gpus() {
-    let options = format!("{PAIR} --split layers --kv f16 --kv-resident 96 --expert-slots 3 --precision float");
+    let options = format!("{PAIR} --split layers --kv f16 --kv-resident 96 --expert-slots 3");
     check_among_others(&mut three_sequences(&options).session(), "float");
 }
 
@@ -190,14 +190,14 @@ fn check_rope_positions(options: &str) {
     rotated(session, |token| [token + 1000, token + 77, token], 3).assert_near(&text, tolerances, "shifted");
 
     // In steps of 8 no block key needs a rope position of an earlier run, but for the one that the first chunk ends in.
-    let on_cpu = rotated(&mut three_sequences("--gpu none --precision float").session(), as_a_picture, 8);
+    let on_cpu = rotated(&mut three_sequences(FLOAT).session(), as_a_picture, 8);
     assert!(std::panic::catch_unwind(|| on_cpu.assert_near(&text, tolerances, "as text")).is_err());
     rotated(session, as_a_picture, 3).assert_near(&on_cpu, tolerances, "as a picture");
 }
 
 #[test]
 fn rope_positions_are_apart_from_cache_indices_on_the_cpu() {
-    check_rope_positions("--gpu none --precision float");
+    check_rope_positions(FLOAT);
 }
 
 #[test]

@@ -6,7 +6,7 @@ use strata_generate::Model;
 use strata_plan::*;
 use stratac::layout::Placement;
 
-const LAYERS: &str = "--gpu rtx3060:12GB,rtx3060:12GB --checked --split layers";
+const LAYERS: &str = "--gpu rtx3060:12GB,rtx3060:12GB --checked --precision float --split layers";
 
 fn cut(cuts: &[u32]) -> Placement {
     Placement { cuts: cuts.to_vec(), ..Placement::default() }
@@ -109,7 +109,7 @@ fn check_logits(built: &Built, options: &str) {
 #[test]
 #[ignore = "slow"]
 fn a_layer_split_over_two_architectures_on_the_emulator() {
-    let built = fixture("--gpu rtx3060:12GB,rtx2080ti --checked --split layers");
+    let built = fixture("--gpu rtx3060:12GB,rtx2080ti --checked --precision float --split layers");
     check_logits(&built, "--step 9 --skip-checks");
     check_logits(&built, "--step 4 --skip-checks");
 }
@@ -160,7 +160,7 @@ fn a_snapshot_taken_inside_the_pipeline_is_the_one_taken_at_rest_on_the_emulator
 #[test]
 #[ignore = "slow"]
 fn a_layer_split_with_experts_and_the_cache_on_the_host_on_the_emulator() {
-    let built = fixture(&format!("{LAYERS} --precision float --expert-slots 5 --kv f16 --kv-resident 96"));
+    let built = fixture(&format!("{LAYERS} --expert-slots 5 --kv f16 --kv-resident 96"));
     check_logits(&built, "--step 9 --skip-checks");
     let found = built.score(&TOKENS[..129], "--step 64 --every 129 --skip-checks");
     found.assert_near(&expected("logits").rows(128..129), &MANIFEST["tolerances"]["float"], "chunks that fetch ahead");
@@ -171,10 +171,10 @@ fn a_layer_split_with_experts_and_the_cache_on_the_host_on_the_emulator() {
 #[ignore = "slow"]
 fn a_peer_takes_the_picks_that_the_first_gpu_lacks_on_the_emulator() {
     // Each GPU has room for half of the experts, so only the first token after each of the three chunks can miss.
-    let (hits, picks) = converse(&fixture(&format!("{PAIR} --split peer --precision float --expert-slots 8")));
+    let (hits, picks) = converse(&fixture(&format!("{PAIR} --split peer --expert-slots 8")));
     assert!(hits + 3 * picks / 45 >= picks, "{hits} of {picks}");
 
-    let built = fixture(&format!("{PAIR} --split peer --precision float --expert-slots 4"));
+    let built = fixture(&format!("{PAIR} --split peer --expert-slots 4"));
     check_logits(&built, "--step 5 --devices 0,0 --emulate-gpus=86:12000000000");
     check_logits(&built, "--step 8 --skip-checks --link-share 0.5");
     let crash = "--step 8 --skip-checks --emulate-crash=take:2";
@@ -184,14 +184,14 @@ fn a_peer_takes_the_picks_that_the_first_gpu_lacks_on_the_emulator() {
 #[test]
 #[ignore = "slow"]
 fn a_peer_with_a_paged_cache_on_the_emulator() {
-    let built = fixture(&format!("{PAIR} --split peer --precision float --expert-slots 4 --kv f16 --kv-resident 96"));
+    let built = fixture(&format!("{PAIR} --split peer --expert-slots 4 --kv f16 --kv-resident 96"));
     assert!(converse(&built).0 > 0);
 }
 
 #[test]
 #[ignore = "needs an sm_90 GPU and NVRTC"]
 fn both_splits_share_one_card_on_a_real_gpu() {
-    for split in ["layers", "peer --precision float --expert-slots 4"] {
+    for split in ["layers", "peer --expert-slots 4"] {
         let built = fixture(&format!("{PAIR} {ON_AN_H100} --split {split}"));
         ["--step 5 --devices 0,0", "--step 9 --devices 0,0"].into_iter().for_each(|steps| check_logits(&built, steps));
     }

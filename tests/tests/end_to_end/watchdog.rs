@@ -67,15 +67,13 @@ fn attention_that_is_cut_into_launches_gives_the_same_logits_on_the_emulator() {
         "granite",
         "--layers 1 --vocabulary 1003 --width 64 --ffn 32 --experts 2 --used 1 --heads 32 --kv-heads 1 --head-width 256",
     );
-    let build = |machine: &str| {
-        Built::new(&model, &format!("{machine} --precision float --ctx 128k --chunk 240 --conversations 1MiB"))
-    };
+    let build = |machine: &str| Built::new(&model, &format!("{machine} --ctx 128k --chunk 240 --conversations 1MiB"));
     let (tokens, built) = (Vec::from_iter((0..240).map(|index| index * 7 % 1003)), build(AMPERE));
     let steps = built.plan().programs.into_iter().flat_map(|program| program.steps);
     assert!(steps.filter(|step| matches!(&step.action, Action::Launch(launch) if launch.scalars[0] > 0)).count() > 0);
     let options = "--every 10 --skip-checks";
     built.score(&tokens, options).assert_near(
-        &build("--gpu none").score(&tokens, options),
+        &build(FLOAT).score(&tokens, options),
         &MANIFEST["tolerances"]["float"],
         "cut",
     );

@@ -45,16 +45,37 @@ fn experts_bytes(plan: &Plan) -> u64 {
 }
 
 /// One layer of experts for each type, NVFP4's with scales. The start-up checks compare each layer's kernels by themselves.
-#[test]
-#[ignore = "slow, and needs numpy"]
-fn each_runs_offloaded_on_the_emulator() {
+fn check_each_offloaded(gpu: &str, tier: &str, runs: &[&str]) {
     let types = WeightType::ALL.map(|format| format!("{format:?}")).join(" ");
     let sizes = "--vocabulary 1003 --width 256 --heads 1 --kv-heads 1 --ffn 256 --experts 4 --used 2";
     let model = random_model("granite", &format!("{sizes} --layers {} --ffn-types {types}", WeightType::ALL.len()));
-    let build = |machine: &str| Built::new(&model, &format!("{machine} --precision float --ctx 40 --chunk 32"));
+    let build = |machine: &str| Built::new(&model, &format!("{machine} --ctx 40 --chunk 32"));
     let tokens: Vec<_> = (0..32).map(|index| index * 31).collect();
-    let (expected, built) = (build("--gpu none").score(&tokens, ""), build("--gpu rtx3060:12GB --expert-slots 1"));
-    for options in ["--step 32", "--step 4 --link-share 0.5 --skip-checks"] {
-        built.score(&tokens, options).assert_near(&expected, &MANIFEST["tolerances"]["float"], options);
+    let (expected, built) = (build(FLOAT).score(&tokens, ""), build(&format!("{gpu} --expert-slots 1")));
+    for options in runs {
+        built.score(&tokens, options).assert_near(&expected, &MANIFEST["tolerances"][tier], options);
     }
+}
+
+#[test]
+#[ignore = "slow, and needs numpy"]
+fn each_runs_offloaded_on_the_emulator() {
+    let runs = ["--step 32", "--step 4 --link-share 0.5 --skip-checks"];
+    check_each_offloaded("--gpu rtx3060:12GB --precision float", "float", &runs);
+}
+
+#[test]
+#[ignore = "slow, and needs numpy"]
+fn each_runs_in_int8_gemms_on_the_emulator() {
+    check_each_offloaded("--gpu rtx3060:12GB", "int8", &["--step 32 --link-share 1"]);
+}
+
+#[test]
+#[ignore = "needs an sm_90 GPU, NVRTC and numpy"]
+fn each_runs_in_int8_gemms_on_a_real_gpu() {
+    check_each_offloaded(
+        &format!("--gpu rtx5070 {ON_AN_H100} --tune int8_gemms=1"),
+        "int8",
+        &["--step 32 --link-share 1"],
+    );
 }

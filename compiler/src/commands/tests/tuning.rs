@@ -6,7 +6,7 @@ use crate::layout::{Options, Placement, layout};
 use crate::machine;
 use strata_cuda::{KernelSource, TUNING_ENTRIES};
 use strata_plan::op::KvFormat;
-use strata_plan::{Action, Count};
+use strata_plan::{Action, Count, Kernel};
 
 const MACHINE: &str = "--gpu h100 --os linux --ram 128GB";
 
@@ -28,9 +28,29 @@ fn an_override_reaches_its_kernel_and_the_build_command() {
     assert_eq!(tuned.plan.target.build_command, usual.plan.target.build_command + " --tune combine_threads=96");
 }
 
+#[test]
+fn gemms_take_int8_only_where_that_is_allowed_and_faster() {
+    let subject = Subject::new("../tests/fixtures/qwen4exp-tiny-mixed-00001-of-00002.gguf".into(), None, None);
+    for (flags, expected) in [
+        ("--gpu rtx2080ti", true),
+        ("--gpu rtx3060", true),
+        ("--gpu rtx4070", true),
+        ("--gpu rtx5070", true),
+        ("--gpu rtx5070 --precision float", false),
+        ("--gpu rtx5070 --cubin-arch sm_90", false),
+        ("--gpu v100:32GB --tune int8_gemms=1", false),
+        ("--gpu h100", false),
+        ("--gpu h100 --tune int8_gemms=1", true),
+    ] {
+        let request = subject.request(&format!("{flags} --os linux --ram 64GB --ctx 256 --sequences 1"));
+        let plan = Fitter::new(&subject.model, &request).unwrap().fit().unwrap().trial.layout.plan;
+        assert_eq!(plan.kernels.iter().any(Kernel::multiplies_int8), expected, "{flags}");
+    }
+}
+
 /// `None` if the kernels cannot be laid out so.
 fn launches(subject: &Subject, placement: &Placement, flags: &str) -> Option<(Vec<KernelSource>, Vec<[Count; 3]>)> {
-    let settings = subject.request(&format!("{MACHINE} {flags}")).settings;
+    let settings = subject.request(flags).settings;
     let target = machine::target(&settings, subject.model.vocabulary(), "").unwrap();
     let options = Options {
         context: 262_144,
@@ -54,16 +74,21 @@ fn launches(subject: &Subject, placement: &Placement, flags: &str) -> Option<(Ve
 fn every_entry_changes_some_launch() {
     let offloaded = Placement { offloading: vec![0], kv_resident: Some(16_384), ..Placement::default() };
     let cases = [
-        (Subject::standin("--layers 4 --ple-rows 1000", None), offloaded),
-        (Subject::standin("--tier iq3_s --layers 4 --ple-rows 1000", None), Placement::default()),
-        (Subject::standin("--model qwen3.6-35b-a3b --layers 4", None), Placement::default()),
-        (dense(), Placement::default()),
+        (Subject::standin("--layers 4 --ple-rows 1000", None), offloaded, MACHINE),
+        (Subject::standin("--tier iq3_s --layers 4 --ple-rows 1000", None), Placement::default(), MACHINE),
+        (Subject::standin("--model qwen3.6-35b-a3b --layers 4", None), Placement::default(), MACHINE),
+        (dense(), Placement::default(), MACHINE),
+        (
+            Subject::standin("--layers 4 --ple-rows 1000", None),
+            Placement::default(),
+            "--gpu rtx5090 --os linux --ram 64GB",
+        ),
     ];
     let mut unused: Vec<_> = TUNING_ENTRIES.iter().collect();
-    for (subject, placement) in &cases {
-        let usual = launches(subject, placement, "").unwrap();
+    for (subject, placement, machine) in &cases {
+        let usual = launches(subject, placement, machine).unwrap();
         unused.retain(|entry| {
-            let tuned = |value| launches(subject, placement, &format!("--tune {}={value}", entry.name));
+            let tuned = |value| launches(subject, placement, &format!("{machine} --tune {}={value}", entry.name));
             entry.values.extremes().into_iter().filter_map(tuned).all(|tuned| tuned == usual)
         });
     }

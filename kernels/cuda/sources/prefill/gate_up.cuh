@@ -8,10 +8,45 @@
 //            OUTPUT      f16 [place in ORDER][rows], written
 //            BATCHES, FIRST_BATCHES, ORDER, scalars 0 and 1: see batch.cuh
 // Constants  UP_AT, and those of batch.cuh and gemm.cuh
+//            INT8        a macro: the GEMM is int8_gemm.cuh, and INPUT and OUTPUT are as in int8_rows.cuh
 // Grid       x: WARPS tiles of 16 rows, y: batch. 4 to 8 warps, each with one tile of both matrices.
 // Shared     STAGES      see gemm.cuh
 #include "prefill/batch.cuh"
+#if INT8
+#include "prefill/int8_gemm.cuh"
+#else
 #include "prefill/gemm.cuh"
+#endif
+
+#if INT8
+// The block's 128 outputs are one step of each token's row. They meet in shared memory, to find their scale.
+template <class Hidden> DEVICE void store_hidden(Memory& memory, const Batch& batch, const Sums& sums, Hidden hidden) {
+    // Padded against bank conflicts.
+    constexpr u32 ROW_PAIRS = 64 + 4;
+    static_assert(WARPS == 8 && STAGES_BYTES >= TOKENS * ROW_PAIRS * sizeof(u32));
+    u32* rows = shared_at<u32>(STAGES_AT);
+    wait_for_copies<0>();
+    sync_block();
+    each_token(sums, batch.count, [&](u32 token, auto gates, auto ups) {
+        rows[token * ROW_PAIRS + row_in(warp()) / 2] = hidden(gates, ups);
+    });
+    sync_block();
+    for (u32 first = 2 * warp(); first < batch.count; first += 2 * WARPS) {
+        const u32 token = first + lane() / 16, row = batch.first + token;
+        const bool wanted = token < batch.count;
+        const Pairs halves = wanted ? ((const Pairs*)(rows + token * ROW_PAIRS))[lane() % 16] : Pairs{};
+        store_int8_step(memory, OUTPUT, row * row_bytes(Gate::ROWS) + block_x() * STEP_BYTES, halves, wanted);
+    }
+}
+#else
+template <class Hidden> DEVICE void store_hidden(Memory& memory, const Batch& batch, const Sums& sums, Hidden hidden) {
+    const u32 tile = block_x() * WARPS + warp();
+    if (tile >= TILES_OF<Gate>) return;
+    each_token(sums, batch.count, [&](u32 token, auto gates, auto ups) {
+        memory.store<u16>(OUTPUT, (batch.first + token) * Gate::ROWS + row_in(tile), hidden(gates, ups));
+    });
+}
+#endif
 
 ENTRY {
     Memory memory(parameters);
@@ -32,9 +67,8 @@ ENTRY {
     }();
     Sums sums;
     gemm<Gate, Up>(sums, activations, {memory, gate, tile}, {memory, up, tile}, tile >= TILES_OF<Gate>);
-    if (tile >= TILES_OF<Gate>) return;
-    each_token(sums, batch.count, [&](u32 token, auto gates, auto ups) {
+    store_hidden(memory, batch, sums, [&](auto gates, auto ups) {
         const auto hidden = [&](u32 i) { return silu(gates[i] * gate_factor) * ups[i] * up_factor; };
-        memory.store<u16>(OUTPUT, (batch.first + token) * Gate::ROWS + row_in(tile), pack_half2(hidden(0), hidden(1)));
+        return pack_half2(hidden(0), hidden(1));
     });
 }

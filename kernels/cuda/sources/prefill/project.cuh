@@ -10,11 +10,16 @@
 //            OUTPUT          f16 [T][USED][rows], written
 //            BATCHES, FIRST_BATCHES, ORDER, scalars 0 and 1: see batch.cuh
 // Constants  SCALE, MATRIX_AT, and those of batch.cuh and gemm.cuh
+//            INT8            a macro: the GEMM is int8_gemm.cuh, and INPUT is as in int8_rows.cuh
 // Grid       x: 2 WARPS tiles of 16 rows, y: batch. 4 to 8 warps, each with two tiles.
 // Shared     STAGES          see gemm.cuh
 //            ASSIGNMENTS     for experts: the batch's u32 [TOKENS] assignments, then their f32 [TOKENS] factors
 #include "prefill/batch.cuh"
+#if INT8
+#include "prefill/int8_gemm.cuh"
+#else
 #include "prefill/gemm.cuh"
+#endif
 
 static_assert(!present(BATCHES) || ASSIGNMENTS_BYTES >= TOKENS * (sizeof(u32) + sizeof(float)));
 

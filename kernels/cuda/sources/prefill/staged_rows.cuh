@@ -4,12 +4,14 @@
 #pragma once
 #include "tensor_cores.cuh"
 
-constexpr u32 STAGE_BYTES = 256 * TOKENS;
+constexpr u32 STEP_BYTES = 256, STAGE_BYTES = STEP_BYTES * TOKENS;
 // Sixteen threads copy a row.
 constexpr u32 ROUND_TOKENS = THREADS / 16, COPY_ROUNDS = divide_up(TOKENS, ROUND_TOKENS);
 
+constexpr u32 row_bytes(u32 columns) { return 2 * columns; }
 DEVICE u32 copied_token(u32 round) { return round * ROUND_TOKENS + thread_index() / 16; }
 DEVICE u32 copied_column() { return lane() % 16 * 8; }
+DEVICE u32 copied_byte() { return 2 * copied_column(); }
 DEVICE u32 swizzled_offset(u32 token, u32 group, u32 piece) {
     return 256 * token + 64 * group + 16 * (piece ^ (group / 2 * 2) ^ (token % 2));
 }

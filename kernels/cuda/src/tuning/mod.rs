@@ -6,10 +6,15 @@ mod table;
 pub use overrides::Overrides;
 pub use table::{ENTRIES, Table};
 
+use super::Pass;
+use super::gemm::{INT8_STEP_BYTES, TRANSPOSE_BYTES};
 use super::kernel::{REGISTER_FILE, staged_codebook_bytes};
 use strata_plan::op::Shape;
-use strata_plan::{Device, WeightType};
+use strata_plan::{Precision, WeightType};
 use strata_quant::layout::Layout;
+
+/// A block must hold the 128 outputs that share a scale.
+const INT8_SWIGLU_WARPS: u32 = 8;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Tuning {
@@ -19,6 +24,7 @@ pub struct Tuning {
     pub dependent_launch: bool,
     pub multiprocessors: u32,
     pub threads_per_multiprocessor: u32,
+    allows_int8: bool,
     shared_bytes: u32,
 }
 
@@ -40,11 +46,12 @@ pub struct GemmConfig {
     pub registers: u32,
     /// It has a stage and the registers to spare for what `prefill/gemm.cuh` calls `WAITS_MIDWAY`.
     pub can_wait_midway: bool,
+    pub is_int8: bool,
 }
 
 impl GemmConfig {
     pub fn stage_bytes(self) -> u32 {
-        self.stages * self.tokens * 256
+        self.stages * self.tokens * if self.is_int8 { INT8_STEP_BYTES } else { 256 }
     }
 }
 
@@ -61,8 +68,18 @@ impl FlashConfig {
     }
 }
 
+impl Table {
+    pub fn flash(&self, head_width: u32) -> FlashConfig {
+        match head_width {
+            ..=96 => FlashConfig { warps: self.narrow_flash_warps, row_tiles: self.narrow_flash_row_tiles },
+            _ => FlashConfig { warps: self.flash_warps, row_tiles: self.flash_row_tiles },
+        }
+    }
+}
+
 impl Tuning {
-    pub fn of(device: &Device, overrides: &Overrides) -> Self {
+    pub fn of(pass: &Pass) -> Self {
+        let device = pass.device;
         let (mma_depth, threads_per_multiprocessor) = match device.arch {
             ..75 => (0, 2048),
             75..80 => (8, 1024),
@@ -70,12 +87,13 @@ impl Tuning {
             _ => (16, 1536),
         };
         Self {
-            table: overrides.apply(Table::for_architecture(device.arch)),
+            table: pass.tuning.apply(Table::for_device(device)),
             mma_depth,
             async_copy: device.arch >= 80,
             dependent_launch: device.arch >= 90,
             multiprocessors: device.multiprocessors,
             threads_per_multiprocessor,
+            allows_int8: pass.prefill && pass.precision == Precision::Fast && mma_depth > 0,
             shared_bytes: device.shared_bytes_per_block,
         }
     }
@@ -110,6 +128,21 @@ impl Tuning {
         if self.async_copy && bytes <= self.shared_bytes / self.table.gemv_staged_blocks { bytes } else { 0 }
     }
 
+    /// Whether the GEMMs with these matrices may take their activations in int8. One with few rows has nothing to gain.
+    pub fn uses_int8(&self, shapes: &[Shape]) -> bool {
+        use WeightType::*;
+        let suits = |shape: &Shape| !is_float(shape) && !matches!(shape.format, Q2_K | IQ1_S | IQ1_M);
+        self.allows_int8 && self.table.int8_gemms == 1 && shapes.iter().all(|shape| suits(shape) && shape.rows >= 64)
+    }
+
+    pub fn int8_linear(&self, shape: Shape) -> GemmConfig {
+        self.int8_gemm(&[shape], self.table.int8_warps)
+    }
+
+    pub fn int8_swiglu(&self, shapes: &[Shape]) -> GemmConfig {
+        self.int8_gemm(shapes, INT8_SWIGLU_WARPS)
+    }
+
     pub fn dense_gemm(&self, shapes: &[Shape], warps_wanted: u32) -> GemmConfig {
         let table = &self.table;
         if self.has_room_for_large_gemm(shapes) && warps_wanted >= table.large_gemm_warps {
@@ -140,6 +173,9 @@ impl Tuning {
     /// For the gate and up matrices, and for the down matrix. Both take the same batches.
     pub fn expert_gemms(&self, [gate, up, down]: [Shape; 3]) -> [GemmConfig; 2] {
         let table = &self.table;
+        if self.uses_int8(&[gate, up, down]) {
+            return [self.int8_swiglu(&[gate, up]), self.int8_linear(down)];
+        }
         let is_large = staged_codebook_bytes(gate.format) > 0 && self.has_room_for_large_gemm(&[gate, up, down]);
         [&[gate, up][..], &[down]].map(|shapes| match is_large {
             true => {
@@ -153,14 +189,6 @@ impl Tuning {
     pub fn flat_gemm(&self, shapes: &[Shape], warps_wanted: u32) -> GemmConfig {
         let (most, tokens) = (self.table.hyper_gemm_warps, self.table.hyper_gemm_tokens);
         self.gemm(shapes, warps_wanted.div_ceil(warps_wanted.div_ceil(most)).max(4), tokens, 255)
-    }
-
-    pub fn flash(&self, head_width: u32) -> FlashConfig {
-        let table = &self.table;
-        match head_width {
-            ..=96 => FlashConfig { warps: table.narrow_flash_warps, row_tiles: table.narrow_flash_row_tiles },
-            _ => FlashConfig { warps: table.flash_warps, row_tiles: table.flash_row_tiles },
-        }
     }
 
     /// How many tokens a block of a hyper-connection's gates takes at a time, given the shared memory for so many.
@@ -185,7 +213,16 @@ impl Tuning {
         let stages =
             ((self.shared_bytes / blocks).saturating_sub(tables) / (256 * tokens)).clamp(2, self.table.gemm_stages);
         let can_wait_midway = stages > 2 && !shapes.iter().any(is_float);
-        GemmConfig { warps, tokens, stages, registers, can_wait_midway }
+        GemmConfig { warps, tokens, stages, registers, can_wait_midway, is_int8: false }
+    }
+
+    fn int8_gemm(&self, shapes: &[Shape], warps: u32) -> GemmConfig {
+        let (tokens, registers) = (self.table.int8_tokens, 255);
+        let blocks = (REGISTER_FILE / (32 * warps * registers)).max(1);
+        let tables = shapes.iter().map(|shape| staged_codebook_bytes(shape.format)).sum::<u32>() + 2048;
+        let room = (self.shared_bytes / blocks).saturating_sub(tables + warps * TRANSPOSE_BYTES);
+        let stages = (room / (INT8_STEP_BYTES * tokens)).clamp(2, self.table.gemm_stages);
+        GemmConfig { warps, tokens, stages, registers, can_wait_midway: false, is_int8: true }
     }
 }
 

@@ -1,6 +1,7 @@
 //! The table of tile and launch choices. `docs/tuning.md` says how to sweep it.
 
 use super::overrides::Values::{self, OneOf, Steps};
+use strata_plan::Device;
 
 /// An entry's name, and the values that its kernels can be compiled for.
 pub struct Entry {
@@ -41,7 +42,7 @@ const BLOCKS_PER_SM: Values = range(1, 16);
 table! {
     // A decode step's GEMVs. The first of the five cases that applies gives the most warps on one tile.
     /// With F32 weights.
-    gemv_f32_warps: 8 in GEMV_WARPS,
+    gemv_f32_warps: 16 in GEMV_WARPS,
     /// With at most a tile for each multiprocessor.
     gemv_few_tiles_warps: 20 in GEMV_WARPS,
     /// With more than `gemv_long_steps` steps of 128 columns.
@@ -74,6 +75,13 @@ table! {
     /// Of small and expert GEMMs, for types of up to about 2 bits and of up to 16.
     narrow_gemm_registers: 128 in REGISTERS,
     wide_gemm_registers: 168 in REGISTERS,
+
+    // Prefill GEMMs in int8.
+    /// Whether `--precision fast` takes them.
+    int8_gemms: 0 in range(0, 1),
+    /// Of a projection back to the residual.
+    int8_warps: 4 in OneOf(&[4, 8]),
+    int8_tokens: 96 in GEMM_TOKENS,
 
     // Routed experts.
     /// Tokens that a block routes.
@@ -149,7 +157,14 @@ table! {
 }
 
 impl Table {
-    pub fn for_architecture(arch: u32) -> Self {
+    pub fn for_device(device: &Device) -> Self {
+        // On the large tensor cores of sm_80, sm_90 and sm_100, an f16 product is done before an int8 one is scaled.
+        // So this goes by the GPU that will run the cubins, even where they are another's variants.
+        let has_small_tensor_cores = matches!(device.cubin_arch, 75 | 86 | 89 | 120..);
+        Self { int8_gemms: has_small_tensor_cores.into(), ..Self::for_architecture(device.arch) }
+    }
+
+    pub(super) fn for_architecture(arch: u32) -> Self {
         match arch {
             // Volta's sums take four times the registers; see `tensor_cores.cuh`.
             ..75 => Self {

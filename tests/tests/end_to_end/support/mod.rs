@@ -27,9 +27,12 @@ pub static MANIFEST: LazyLock<Value> = LazyLock::new(|| json(&format!("{EXPECTED
 pub static TOKENS: LazyLock<Vec<u32>> = LazyLock::new(|| numbers(&MANIFEST["tokens"]));
 
 /// A small card, since grids grow with the multiprocessors and the emulator runs every block.
-pub const AMPERE: &str = "--gpu rtx3060:12GB --checked";
-pub const PAIR: &str = "--gpu rtx3060:12GB,rtx3060:12GB --checked";
-pub const REAL_GPU: &str = "--gpu auto";
+pub const FLOAT: &str = "--gpu none --precision float";
+pub const AMPERE: &str = "--gpu rtx3060:12GB --checked --precision float";
+/// With int8 GEMMs, and int8 activations on the CPU.
+pub const FAST_AMPERE: &str = "--gpu rtx3060:12GB --checked";
+pub const PAIR: &str = "--gpu rtx3060:12GB,rtx3060:12GB --checked --precision float";
+pub const REAL_GPU: &str = "--gpu auto --precision float";
 /// After another card's `--gpu`, this runs that card's kernel variants on an H100.
 pub const ON_AN_H100: &str = "--cubin-arch sm_90";
 
