@@ -35,6 +35,9 @@ pub fn allocate(plan: &Plan, gpus: &Gpus, files: &[OpenFile]) -> Result<(Vec<Reg
                 let mut own = Pages::zeroed(bytes as usize).map_err(|cause| refusal(plan, arena, bytes, cause))?;
                 if plan.offloaded_experts().any(|experts| plan.buffers[experts.index()].arena == index) {
                     own.lock();
+                } else if plan.buffers[plan.ports.conversations.index()].arena == index && !gpus.cards.is_empty() {
+                    // A snapshot would otherwise wait for its pages, and for longer than a GPU takes to read a follow-up.
+                    pinning::touch(&mut own);
                 }
                 let address = own.as_mut_ptr() as usize;
                 pages.push((own, false));

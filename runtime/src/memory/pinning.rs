@@ -188,7 +188,7 @@ impl Pinning<'_> {
 }
 
 /// Makes the OS provide every page, on all cores.
-fn touch(pages: &mut [u8]) {
+pub fn touch(pages: &mut [u8]) {
     let share = pages.len().div_ceil(strata_system::physical_cores()).next_multiple_of(LARGE_BYTES as usize);
     std::thread::scope(|scope| {
         for part in pages.chunks_mut(share) {
