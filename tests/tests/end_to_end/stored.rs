@@ -12,7 +12,8 @@ use strata_plan::file::{FORMAT_VERSION, decode, encode};
 use strata_tests::emulator::{HostAssembler, cubin};
 
 /// Format 1 has a plan for each placement. Format 2 adds what it brought: `sequences` is `offloaded` for two
-/// sequences, and `images` a `qwen35` with dense attention, YaRN, a draft block and an image encoder.
+/// sequences, with prefetch and the CPU's share of a chunk, and `images` a `qwen35` with dense attention, YaRN, a
+/// draft block and an image encoder.
 const GPU_PLANS: [(u32, &str); 6] =
     [(1, "draft"), (1, "offloaded"), (1, "layers"), (1, "peer"), (2, "sequences"), (2, "images")];
 
