@@ -32,7 +32,8 @@ fn an_override_reaches_its_kernel_and_the_build_command() {
 fn gemms_take_int8_only_where_that_is_allowed_and_faster() {
     let subject = Subject::new("../tests/fixtures/qwen4exp-tiny-mixed-00001-of-00002.gguf".into(), None, None);
     for (flags, expected) in [
-        ("--gpu rtx2080ti", true),
+        ("--gpu gtx1660ti", false),
+        ("--gpu rtx2060:6GB", true),
         ("--gpu rtx3060", true),
         ("--gpu rtx4070", true),
         ("--gpu rtx5070", true),

@@ -160,7 +160,11 @@ impl Table {
     pub fn for_device(device: &Device) -> Self {
         // On the large tensor cores of sm_80, sm_90 and sm_100, an f16 product is done before an int8 one is scaled.
         // So this goes by the GPU that will run the cubins, even where they are another's variants.
-        let has_small_tensor_cores = matches!(device.cubin_arch, 75 | 86 | 89 | 120..);
+        let has_small_tensor_cores = match device.cubin_arch {
+            // The smaller Turing chips, as in a GTX 16, have none, and take int8 too slowly for the watchdog's estimate.
+            75 => device.multiprocessors > 24,
+            arch => matches!(arch, 86 | 89 | 120..),
+        };
         Self { int8_gemms: has_small_tensor_cores.into(), ..Self::for_architecture(device.arch) }
     }
 
