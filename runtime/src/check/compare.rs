@@ -20,6 +20,8 @@ pub struct Sample<'a> {
 pub struct Deviation {
     /// The worst row's relative RMS error. Infinite if a value is not finite or an integer differs.
     pub error: f64,
+    /// That of each row whose values were compared.
+    pub row_errors: Vec<f64>,
     pub rows: usize,
     pub width: usize,
     pub failure: Option<Failure>,
@@ -83,6 +85,7 @@ impl Sample<'_> {
             let power = powers[row].max(typical);
             let error = ((0..width).map(squared_error).sum::<f64>() / power).sqrt();
             deviation.error = deviation.error.max(error);
+            deviation.row_errors.push(error);
             if error > tolerance {
                 let limit = tolerance.powi(2) * power / width as f64;
                 let columns: Vec<_> = (0..width).filter(|&column| squared_error(column) > limit).collect();

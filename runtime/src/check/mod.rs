@@ -8,6 +8,7 @@ mod deep;
 mod peer;
 mod ranges;
 mod report;
+mod rounding;
 mod script;
 mod self_test;
 mod start;
@@ -21,6 +22,7 @@ use crate::{Error, Result};
 use coding::Coding;
 use compare::{Deviation, Sample};
 use std::borrow::Cow;
+use std::collections::BTreeSet;
 use std::ops::Range;
 use strata_cpu::{self as cpu, InstructionSet};
 use strata_plan::abi::Control;
@@ -49,7 +51,8 @@ struct Comparison {
     steps: Range<usize>,
     kernels: Vec<u32>,
     outputs: Vec<Output>,
-    /// Tokens left out because a near-tie gave them other experts or blocks than the reference chose.
+    /// Tokens left out because a near-tie gave them other experts or blocks than the reference chose, or because
+    /// they are too sensitive to rounding.
     tied: usize,
     /// Of the routed experts and of the dense network, in the reference.
     largest_hidden: [Option<f32>; 2],
@@ -96,6 +99,7 @@ impl Copies {
 
 struct Checker {
     reference: Processor,
+    options: CpuOptions,
     tolerance: Tolerance,
 }
 
@@ -115,6 +119,7 @@ impl Checker {
         });
         Ok(Self {
             reference: Processor::new(options, Precision::Float, workspaces.max().unwrap_or(0))?.beside(plan),
+            options,
             tolerance: if on_cpu && plan.target.precision == Precision::Fast {
                 BYTE_ACTIVATIONS
             } else {
@@ -215,7 +220,20 @@ impl Checker {
         if matches!(&operation.op, Op::Attention(attention) if attention.format == KvFormat::Q4) {
             tolerance.error = Q4_CACHE_ERROR;
         }
+        let sensitive = match rounds || plan.target.devices.is_empty() && plan.target.precision == Precision::Fast {
+            true => rounding::sensitive_rows(
+                executor,
+                (run, &operation.op),
+                (&accesses, &copies),
+                self.options,
+                tolerance.error,
+            )?,
+            false => Vec::new(),
+        };
         for (access, coding, copies) in written {
+            if coding == Coding::Sum {
+                tied = tied.iter().chain(&sensitive).copied().collect::<BTreeSet<_>>().into_iter().collect();
+            }
             let output = tolerance.judge_output(plan, access, coding, copies, run.table(), &mut tied);
             if output.deviation.failure.is_some() && coding != Coding::Choices {
                 // Later operations then get sound inputs, and one run finds every faulty kernel.

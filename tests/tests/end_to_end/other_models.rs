@@ -109,6 +109,14 @@ fn trained_granite() {
     check_answer(&check_trained(GRANITE, Programs::Shipped, "--gpu none", ""));
 }
 
+/// Layer 21 cancels the first token's massive activations, so correct rounding to 8 bits changes its update by a tenth.
+#[test]
+#[ignore = "needs the model"]
+fn trained_granite_passes_its_self_test() {
+    let built = Built::new(trained_model(GRANITE), "--gpu none --ctx 64 --chunk 16 --sequences 1");
+    run(built.runtime().args(["--self-test", "--tokens", "12"])).succeeded();
+}
+
 #[test]
 #[ignore = "needs the model"]
 fn trained_smollm2() {
