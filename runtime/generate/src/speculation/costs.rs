@@ -44,10 +44,12 @@ pub(super) struct StepCosts {
     /// How often each width has been measured, up to [`SETTLING_STEPS`].
     samples: Vec<u32>,
     last_width: usize,
+    steps: u32,
 }
 
 /// With offloaded experts one step says little, since its misses decide its time.
 const SETTLING_STEPS: u32 = 8;
+const HOPED_ROW_SHARE: f64 = 0.6;
 
 /// Hopeful, so that every width gets measured.
 fn first_guess(index: usize) -> f64 {
@@ -56,13 +58,30 @@ fn first_guess(index: usize) -> f64 {
 
 impl StepCosts {
     pub fn new(rows: usize) -> Self {
-        Self { single: 0.0, ratios: (0..rows).map(first_guess).collect(), samples: vec![0; rows], last_width: 1 }
+        Self {
+            single: 0.0,
+            ratios: (0..rows).map(first_guess).collect(),
+            samples: vec![0; rows],
+            last_width: 1,
+            steps: 0,
+        }
     }
 
-    /// A width that has not been measured costs at least as much as any narrower one.
+    /// Whether there have been enough steps to judge by. The first may have filled an expert cache.
+    pub fn is_known(&self) -> bool {
+        self.steps >= SETTLING_STEPS
+    }
+
+    /// A width that has not been measured costs at least as much as any narrower one, and its further rows nearly as
+    /// much as that one's.
     pub fn seconds(&self, width: usize) -> f64 {
-        let narrower = if self.samples[width - 1] == 0 { 0 } else { width - 1 };
-        self.single * self.ratios[narrower..width].iter().copied().fold(0.0, f64::max)
+        let own = self.ratios[width - 1];
+        let narrower = (1..width - 1).filter(|&index| self.samples[width - 1] == 0 && self.samples[index] > 0);
+        let widened = |index: usize| {
+            let (ratio, further) = (self.ratios[index], (width - 1 - index) as f64);
+            ratio + HOPED_ROW_SHARE * further * (ratio - 1.0) / index as f64
+        };
+        self.single * narrower.map(widened).fold(own, f64::max)
     }
 
     /// A surprise in a width's first steps, or just after a change of width, is put down to the width, and any other
@@ -82,7 +101,7 @@ impl StepCosts {
             let measured = (seconds / self.single).clamp(1.0, 2.0 * width as f64);
             *ratio += (measured - *ratio) / f64::from((*samples).min(4));
         }
-        self.last_width = width;
+        (self.last_width, self.steps) = (width, self.steps.saturating_add(1));
         // Old measurements fade, or a width that was unlucky once would never be tried again.
         for (index, ratio) in self.ratios.iter_mut().enumerate().filter(|&(index, _)| index + 1 != width) {
             *ratio += 0.001 * (first_guess(index) - *ratio);
@@ -112,7 +131,19 @@ mod tests {
         let mut costs = StepCosts::new(8);
         [1, 1, 1].into_iter().for_each(|width| costs.observe(width, 1.0));
         [1.6, 2.6].repeat(50).into_iter().for_each(|seconds| costs.observe(3, seconds));
-        let ratios = [3, 4].map(|width| costs.seconds(width) / costs.seconds(1));
-        assert!(ratios.iter().all(|ratio| (ratio - 2.1).abs() < 0.15), "{ratios:?}");
+        let [three, four] = [3, 4].map(|width| costs.seconds(width) / costs.seconds(1));
+        assert!((three - 2.1).abs() < 0.15 && (three + 0.25..three + 0.55).contains(&four), "{three} {four}");
+    }
+
+    #[test]
+    fn a_first_step_that_filled_the_expert_cache_is_forgotten_before_any_is_judged() {
+        for first in [1.9, 10.0] {
+            let mut costs = StepCosts::new(8);
+            costs.observe(1, first);
+            while !costs.is_known() {
+                costs.observe(1, 1.0);
+            }
+            assert!(costs.seconds(1) < 1.15);
+        }
     }
 }

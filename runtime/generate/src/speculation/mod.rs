@@ -158,7 +158,7 @@ impl Speculator {
                 source.by_grade.resize(grades, Acceptance::default());
             }
         }
-        let is_due = self.steps_with_guesses == STEPS_BETWEEN_PLAIN_ONES;
+        let is_due = self.steps_with_guesses == STEPS_BETWEEN_PLAIN_ONES || !self.costs.is_known();
         let Deal { shares, .. } = if is_due { Deal::default() } else { self.best_deal(answers) };
         self.steps_with_guesses = if shares.is_empty() { 0 } else { self.steps_with_guesses + 1 };
         for (index, answer) in answers.iter_mut().enumerate() {
