@@ -2,7 +2,7 @@
 
 use crate::memory::{Memory, Region};
 use crate::{Error, Result};
-use strata_cpu::{self as cpu, Cpu, ExpertJob, InstructionSet};
+use strata_cpu::{self as cpu, Cpu, ExpertJob, InstructionSet, Poll};
 use strata_plan::op::{Op, Routed};
 use strata_plan::{Access, Plan, Precision, Program, ProgramKind, RowTable};
 
@@ -61,11 +61,12 @@ impl Processor {
         jobs: &[ExpertJob],
         inputs: &[u16],
         sums: &mut [f32],
+        poll: Poll,
     ) -> Result<()> {
         let address = experts.host_address().expect("the verifier keeps offloaded experts on the host");
         // SAFETY: the region is a live weight, which nothing writes.
         let blobs = unsafe { std::slice::from_raw_parts(address as *const u8, experts.bytes() as usize) };
-        self.cpu.run_experts(routed, blobs, jobs, inputs, sums).map_err(|fault| Error::Fault(fault.to_string()))
+        self.cpu.run_experts(routed, blobs, jobs, inputs, sums, poll).map_err(|fault| Error::Fault(fault.to_string()))
     }
 
     pub fn run_step(

@@ -285,8 +285,7 @@ impl Model for Session {
             _ if self.executor.gpus.cards.is_empty() => 3,
             // A short chunk's GEMMs leave the card idle.
             _ if self.executor.offload.is_empty() => 12,
-            // The misses take the time, and a chunk pays for each only once.
-            _ => 1,
+            _ => self.executor.offload.steps_per_chunk(self.capacities.rows_per_sequence),
         }
     }
 

@@ -40,6 +40,7 @@ DEVICE u32 atomic_exchange_if_zero(u32* address, u32 value) {
 
 DEVICE u32 in_register(u32 constant) { return constant; }
 DEVICE void compute_by_now(u32&) {}
+DEVICE void compute_by_now(float&) {}
 
 // The host cannot run beside an emulated kernel. So a kernel that waits for it gives up, and starts again when the host
 // next asks after its stream. Only if that keeps happening does time pass.
@@ -80,6 +81,7 @@ DEVICE u32 pack_half2(float low, float high) {
 }
 DEVICE float low_of(u32 pair) { return emulator::widen(pair & 0xffff); }
 DEVICE float high_of(u32 pair) { return emulator::widen(pair >> 16); }
+DEVICE u32 low_twice(u32 pair) { return (pair & 0xffff) * 0x10001; }
 using emulator::pair_add;
 using emulator::pair_multiply;
 using emulator::pair_multiply_add;
@@ -100,6 +102,50 @@ DEVICE void multiply_bytes(u32 (&c)[4], u32 a0, u32 a1, u32 b, EMULATOR_CALLER) 
 #else
 DEVICE void multiply_quarters(float (&c)[8], u32 a0, u32 a1, u32 b0, u32 b1, EMULATOR_CALLER) {
     emulator::multiply_quarters(c, a0, a1, b0, b1, site);
+}
+#endif
+
+DEVICE void publish_to_wgmma() {}
+#if MMA_DEPTH
+DEVICE u64 describe_swizzled(const void* first, u32 stride) {
+    return (u64)stride << 32 | ((const u8*)first - shared_memory()) / 16;
+}
+DEVICE void begin_wgmma_batch() {}
+
+// A wgmma is done at once. But each thread notes the words of B that it read, and they must not change until its wait.
+static struct WgmmaReads {
+    static constexpr u32 BATCHES = 2, WORDS = 128;
+    struct {
+        u32 count, offsets[WORDS], words[WORDS];
+    } batches[BATCHES];
+    u32 closed, ended;
+} wgmma_reads[1024];
+
+template <u32 SUMS> DEVICE void start_wgmma(float (&c)[SUMS], const u32 (&a)[4], u64 b, EMULATOR_CALLER) {
+    WgmmaReads& own = wgmma_reads[thread_index()];
+    auto& batch = own.batches[own.closed % own.BATCHES];
+    if (own.closed - own.ended == own.BATCHES || batch.count + SUMS / 2 > own.WORDS) {
+        emulator::fail("ILLEGAL_INSTRUCTION", "too many wgmma are under way");
+    }
+    for (u32 i = 0; i < SUMS / 2; ++i, ++batch.count) {
+        const u32 lane = thread_index() % 32;
+        const u32 plain = (u32)b * 16 + i / 2 * (b >> 32) + lane / 4 * 128 + i % 2 * 16 + lane % 4 * 4;
+        const u32 offset = plain ^ (plain / 128 % 8 * 16);
+        batch.offsets[batch.count] = offset;
+        batch.words[batch.count] = *(const u32*)(shared_memory() + offset);
+        const u32* pair = batch.words + batch.count - 1;
+        if (i % 2) emulator::multiply_fragments(c + i / 2 * 4, a, pair[0], pair[1], site);
+    }
+}
+DEVICE void close_wgmma_batch() { ++wgmma_reads[thread_index()].closed; }
+template <int LEFT> DEVICE void wait_for_wgmma() {
+    for (WgmmaReads& own = wgmma_reads[thread_index()]; own.closed - own.ended > LEFT; ++own.ended) {
+        for (auto& batch = own.batches[own.ended % own.BATCHES]; batch.count; --batch.count) {
+            if (*(const u32*)(shared_memory() + batch.offsets[batch.count - 1]) != batch.words[batch.count - 1]) {
+                emulator::fail("ILLEGAL_ADDRESS", "shared memory changed under a wgmma");
+            }
+        }
+    }
 }
 #endif
 

@@ -137,7 +137,8 @@ impl Assembler for Nvrtc {
     }
 
     fn assemble(&self, kernel: &KernelSource, arch: u32) -> Result<(Vec<u8>, Resources), String> {
-        let target = format!("--gpu-architecture=sm_{arch}");
+        // Only `sm_90a` has wgmma. Its cubins run on that architecture alone, as all of a plan's do.
+        let target = format!("--gpu-architecture=sm_{arch}{}", if arch == 90 { "a" } else { "" });
         let image = self.run(kernel.name, &kernel.source, &[&OPTIONS[..], &[&target]].concat(), &self.cubin)?;
         let resources = strata_plan::cubin::resources(&image, kernel.name).map_err(|error| error.to_string())?;
         Ok((image, resources))

@@ -74,6 +74,7 @@ pub(crate) fn partition(
     let placement = &options.placement;
     let programs = graph.programs.iter().map(|routine| instantiate(routine, options.kv, chunk));
     let mut programs = programs.collect::<Result<Vec<_>>>()?;
+    programs.iter_mut().for_each(|program| gather_ahead_of_experts(&mut program.operations, placement));
     let mut buffers = Buffers::new(graph, split::owners(graph.buffers.len(), &programs, placement));
     batch::add_widest_step(&mut programs, &mut buffers, options);
     if streams_encoder {
@@ -119,6 +120,18 @@ pub(crate) fn partition(
     caches.mark_embeddings(&mut buffers, &programs);
     let peer = placement.peer.then(|| caches.peer(&mut buffers, &programs[0].operations, placement.last_device() + 1));
     Ok(Partition { buffers, programs, controls, peer })
+}
+
+/// The host looks up n-gram rows while the GPU works. Once it serves experts, the GPU waits for it instead.
+fn gather_ahead_of_experts(operations: &mut [Operation], placement: &Placement) {
+    let first = operations.iter().position(|operation| operation.op.routed().is_some());
+    let gather = operations.iter().position(|operation| matches!(operation.op, Op::NgramGather(_)));
+    let Some((first, gather)) = first.zip(gather) else { return };
+    let on_first_gpu = operations[gather].layer.is_some_and(|layer| placement.device_of(layer) == 0);
+    if first < gather && on_first_gpu && placement.offloading.contains(&0) {
+        operations[gather].layer = operations[first].layer;
+        operations[first..=gather].rotate_right(1);
+    }
 }
 
 /// The output of an operation that only looks up rows of a table.

@@ -129,7 +129,7 @@ fn time_experts(cpu: &mut Cpu, routed: &Routed, blobs: &[u8], tokens: u32, time:
         first += USED;
         let job = |i| ExpertJob { token: i / USED, expert: (first + i % USED) % routed.router.shape.rows, weight: 0.1 };
         let jobs: Vec<_> = (0..tokens * USED).map(job).collect();
-        cpu.run_experts(routed, blobs, &jobs, &input, &mut output).expect("the jobs are valid");
+        cpu.run_experts(routed, blobs, &jobs, &input, &mut output, &mut || ()).expect("the jobs are valid");
     })
 }
 

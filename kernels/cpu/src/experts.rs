@@ -8,7 +8,7 @@ use super::activations::{Activations, quantise_if_fast};
 use super::linear::{BAND, Join, consecutive, tiles_per_task};
 use super::matmul::{BATCH, Multiplier};
 use super::parts::{Bands, grid, runs};
-use super::pool::Pool;
+use super::pool::{Poll, Pool};
 use super::scratch::Scratch;
 use super::vector;
 use crate::tile::{GROUP, Line, ROWS, Repacked};
@@ -118,7 +118,7 @@ fn batches(jobs: Range<usize>) -> impl Iterator<Item = Range<usize>> {
 }
 
 /// Leaves `silu(gate input) * (up input)` for every job.
-pub(super) fn fill_hidden(pool: &mut Pool, arithmetic: Arithmetic, input: &Activations, banks: &mut Banks) {
+pub(super) fn fill_hidden(pool: &mut Pool, poll: Poll, arithmetic: Arithmetic, input: &Activations, banks: &mut Banks) {
     let (mut lists, mut grids) = ([None; 2], [None, None]);
     for (which, bank) in banks.iter_mut().enumerate() {
         let Some((networks, Jobs { tokens, bands, band_networks, band_bounds, hidden, .. })) = bank else { continue };
@@ -128,7 +128,7 @@ pub(super) fn fill_hidden(pool: &mut Pool, arithmetic: Arithmetic, input: &Activ
         grids[which] = Some((floats, grid(hidden.groups, hidden.columns / GROUP, bands, groups)));
         lists[which] = Some((*networks, &**tokens, &**band_networks));
     }
-    pool.for_each(grids, |mut task, (which, (mut floats, mut groups))| {
+    pool.for_each_polling(grids, poll, |mut task, (which, (mut floats, mut groups))| {
         let Some((networks, tokens, band_networks)) = lists[which] else { return };
         let [gate, up] = [GATE, UP].map(|which| networks.matrix(band_networks[floats.band()], which));
         let mut multiplier = Multiplier::new(arithmetic, &mut task.local);
@@ -161,6 +161,7 @@ pub(super) fn fill_hidden(pool: &mut Pool, arithmetic: Arithmetic, input: &Activ
 /// Adds each job's weight times `down hidden` to its token's rows of `residual`.
 pub(super) fn add_outputs(
     pool: &mut Pool,
+    poll: Poll,
     arithmetic: Arithmetic,
     banks: &Banks,
     sums: &mut [Line],
@@ -171,7 +172,7 @@ pub(super) fn add_outputs(
     let (shape, width) = (networks.matrices[DOWN].0, networks.matrices[DOWN].0.rows as usize);
     let (tokens, strip) = (residual.len() / (join.streams * width), tiles_per_task(pool, shape, 1, jobs.tokens.len()));
     let cells = grid(residual, width, Bands::Height(tokens * join.streams), strip * ROWS);
-    pool.for_each((cells, runs(sums, strip * tokens)), |mut task, (mut cell, sums)| {
+    pool.for_each_polling((cells, runs(sums, strip * tokens)), poll, |mut task, (mut cell, sums)| {
         let mut multiplier = Multiplier::new(arithmetic, &mut task.local);
         let tiles = cell.columns().start / ROWS..cell.columns().end.div_ceil(ROWS);
         sums.fill(Line::ZERO);

@@ -5,6 +5,7 @@ use super::experts::{self, ExpertJob, Jobs, Networks};
 use super::linear::{Join, multiply_all};
 use super::memory::guard;
 use super::parts::{rows_per_task, runs};
+use super::pool::Poll;
 use super::scratch::Scratch;
 use super::top_k::{self, Candidate};
 use super::vector::{self, row};
@@ -92,8 +93,8 @@ fn feed_forward(op: &FeedForward, mut run: Run) -> Result<(), Fault> {
         let matrices = [buffers.matrix(op.gate)?, buffers.matrix(op.up)?, buffers.matrix(op.down)?];
         banks[1] = Some((Networks::single(matrices), jobs));
     }
-    experts::fill_hidden(run.pool, run.arithmetic, &input, &mut banks);
-    experts::add_outputs(run.pool, run.arithmetic, &banks, sums, residual, join);
+    experts::fill_hidden(run.pool, &mut || (), run.arithmetic, &input, &mut banks);
+    experts::add_outputs(run.pool, &mut || (), run.arithmetic, &banks, sums, residual, join);
     Ok(())
 }
 
@@ -127,6 +128,7 @@ pub(super) fn given_jobs(
     given: &[ExpertJob],
     halves: &[u16],
     output: &mut [f32],
+    poll: Poll,
 ) -> Result<(), Fault> {
     let width = op.gate.columns;
     let update = Update { residual: Residual { buffer: op.chosen, streams: 1, width }, weights: None, scale: 1.0 };
@@ -163,7 +165,7 @@ pub(super) fn given_jobs(
     input.fill_from_halves(&mut cpu.pool, cpu.arithmetic, halves);
     jobs.sort(given.iter().copied());
     let mut banks = [Some((Networks::routed(op, blobs), jobs)), None];
-    experts::fill_hidden(&mut cpu.pool, cpu.arithmetic, &input, &mut banks);
-    experts::add_outputs(&mut cpu.pool, cpu.arithmetic, &banks, sums, output, Join::PLAIN);
+    experts::fill_hidden(&mut cpu.pool, poll, cpu.arithmetic, &input, &mut banks);
+    experts::add_outputs(&mut cpu.pool, poll, cpu.arithmetic, &banks, sums, output, Join::PLAIN);
     Ok(())
 }

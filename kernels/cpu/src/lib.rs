@@ -37,6 +37,7 @@ mod vector;
 pub use experts::ExpertJob;
 pub use memory::Memory;
 pub use ngram::table_rows;
+pub use pool::Poll;
 pub use simd::InstructionSet;
 pub use tile::decode_row;
 
@@ -190,7 +191,8 @@ impl Cpu {
     ///
     /// `blobs` holds the experts' blobs one after another, `input` is the bits of f16 `[tokens][width]`, and `output`
     /// is `[tokens][width]`. Jobs may come in any order, `used` for each token at most, and take two passes over the
-    /// pool. The workspace of the feed-forward operation that `routed` belongs to is enough.
+    /// pool. The workspace of the feed-forward operation that `routed` belongs to is enough. This thread calls `poll`
+    /// between its tasks.
     pub fn run_experts(
         &mut self,
         routed: &Routed,
@@ -198,8 +200,9 @@ impl Cpu {
         jobs: &[ExpertJob],
         input: &[u16],
         output: &mut [f32],
+        poll: Poll,
     ) -> Result<(), Fault> {
-        feed_forward::given_jobs(self, routed, blobs, jobs, input, output)
+        feed_forward::given_jobs(self, routed, blobs, jobs, input, output, poll)
     }
 }
 

@@ -24,6 +24,8 @@ pub(super) struct Task<'a> {
 }
 
 type Work<'a> = &'a (dyn Fn(Task) + Sync);
+/// Something short that cannot wait for a pass to end.
+pub type Poll<'a> = &'a mut dyn FnMut();
 
 #[repr(align(128))]
 #[derive(Default)]
@@ -60,7 +62,7 @@ impl Pool {
             pool.workers.push(thread::Builder::new().name(format!("cpu-{index}")).spawn(move || {
                 let mut local = local();
                 while board.wait_for_tasks() {
-                    board.take_tasks(&mut local);
+                    board.take_tasks(&mut local, || ());
                 }
             })?);
         }
@@ -73,7 +75,12 @@ impl Pool {
 
     /// Calls `work` on every part. A single part disturbs no worker.
     pub fn for_each<P: Parts>(&mut self, parts: P, work: impl Fn(Task, P::Part) + Sync) {
-        self.pass(parts.count(), &|task| {
+        self.for_each_polling(parts, &mut || (), work);
+    }
+
+    /// The same, and the caller's thread calls `poll` between its tasks, and while it waits for the others'.
+    pub fn for_each_polling<P: Parts>(&mut self, parts: P, poll: Poll, work: impl Fn(Task, P::Part) + Sync) {
+        self.pass(parts.count(), poll, &|task| {
             // SAFETY: a pass runs each index once.
             let part = unsafe { parts.part(task.index) };
             work(task, part);
@@ -83,7 +90,7 @@ impl Pool {
     pub fn on_each_worker(&mut self, action: impl Fn(usize) + Sync) {
         // No thread leaves its task until all have one.
         let (all_in, caller, next) = (Barrier::new(self.threads()), thread::current().id(), AtomicUsize::new(1));
-        self.pass(self.threads(), &|_| {
+        self.pass(self.threads(), &mut || (), &|_| {
             all_in.wait();
             if thread::current().id() != caller {
                 action(next.fetch_add(1, Relaxed));
@@ -91,9 +98,12 @@ impl Pool {
         });
     }
 
-    fn pass(&mut self, count: usize, work: Work) {
+    fn pass(&mut self, count: usize, poll: Poll, work: Work) {
         if count <= 1 || self.workers.is_empty() {
-            return (0..count).for_each(|index| work(Task { index, local: Scratch::new(&mut self.local) }));
+            return (0..count).for_each(|index| {
+                poll();
+                work(Task { index, local: Scratch::new(&mut self.local) });
+            });
         }
         let board = &*self.board;
         // SAFETY: no task is out, so nobody reads `pass`; and this call outlasts every use of `work`.
@@ -103,8 +113,13 @@ impl Pool {
         if board.sleepers.load(SeqCst) > 0 {
             board.wake_all();
         }
-        board.take_tasks(&mut self.local);
-        while !spin_until(|| board.finished.0.load(Acquire) == count) {
+        let mut poll = || board.keep_panic(&mut *poll);
+        board.take_tasks(&mut self.local, &mut poll);
+        let mut has_ended = || {
+            poll();
+            board.finished.0.load(Acquire) == count
+        };
+        while !spin_until(&mut has_ended) {
             thread::yield_now();
         }
         let panic = board.panic.lock().unwrap_or_else(PoisonError::into_inner).take();
@@ -126,20 +141,27 @@ impl Drop for Pool {
 }
 
 impl Board {
-    fn take_tasks(&self, local: &mut [Line]) {
+    fn take_tasks(&self, local: &mut [Line], mut poll: impl FnMut()) {
         let mut finished = 0;
+        poll();
         while let unclaimed @ 1.. = self.unclaimed.0.fetch_sub(1, AcqRel) {
             // SAFETY: this thread owns a task.
             if let Some((work, count)) = unsafe { *self.pass.get() } {
                 let task = Task { index: count - unclaimed as usize, local: Scratch::new(local) };
-                if let Err(payload) = panic::catch_unwind(AssertUnwindSafe(|| work(task))) {
-                    *self.panic.lock().unwrap_or_else(PoisonError::into_inner) = Some(payload);
-                }
+                self.keep_panic(|| work(task));
             }
             finished += 1;
+            poll();
         }
         if finished > 0 {
             self.finished.0.fetch_add(finished, Release);
+        }
+    }
+
+    /// No thread may unwind out of a pass, whose data the others still use.
+    fn keep_panic(&self, action: impl FnOnce()) {
+        if let Err(payload) = panic::catch_unwind(AssertUnwindSafe(action)) {
+            *self.panic.lock().unwrap_or_else(PoisonError::into_inner) = Some(payload);
         }
     }
 
@@ -171,7 +193,7 @@ impl Board {
     }
 }
 
-fn spin_until(condition: impl Fn() -> bool) -> bool {
+fn spin_until(mut condition: impl FnMut() -> bool) -> bool {
     (0..SPINS_BEFORE_YIELDING).any(|_| {
         condition() || {
             std::hint::spin_loop();

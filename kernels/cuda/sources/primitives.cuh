@@ -31,7 +31,7 @@ DEVICE u32 blocks_y() { return gridDim.y; }
 
 // The block's dynamic shared memory; kernels have no other.
 DEVICE u8* shared_memory() {
-    extern __shared__ __align__(128) u8 dynamic_shared[];
+    extern __shared__ __align__(1024) u8 dynamic_shared[];
     return dynamic_shared;
 }
 
@@ -100,6 +100,7 @@ DEVICE u32 lop3_and_or(u32 value, u32 mask, u32 fill) {
 DEVICE u32 in_register(u32 constant) { return constant + threadIdx.y; }
 // Keeps the compiler from putting off the work that gives `value`.
 DEVICE void compute_by_now(u32& value) { asm volatile("" : "+r"(value)); }
+DEVICE void compute_by_now(float& value) { asm volatile("" : "+f"(value)); }
 
 DEVICE float as_float(u32 bits) { return __uint_as_float(bits); }
 DEVICE u32 as_bits(float value) { return __float_as_uint(value); }
@@ -165,6 +166,12 @@ DEVICE float high_of(u32 pair) {
     float value;
     asm("{.reg .f16 l, h; mov.b32 {l, h}, %1; cvt.f32.f16 %0, h;}" : "=f"(value) : "r"(pair));
     return value;
+}
+// An instruction that takes this as an operand needs none ahead of it.
+DEVICE u32 low_twice(u32 pair) {
+    u32 result;
+    asm("{.reg .f16 l, h; mov.b32 {l, h}, %1; mov.b32 %0, {l, l};}" : "=r"(result) : "r"(pair));
+    return result;
 }
 DEVICE u32 pair_add(u32 a, u32 b) {
     u32 result;
@@ -240,6 +247,44 @@ DEVICE void multiply_quarters(float (&c)[8], u32 a0, u32 a1, u32 b0, u32 b1) {
         : "r"(a0), "r"(a1), "r"(b0), "r"(b1));
 }
 #endif
+
+// wgmma, which only sm_90a has. The four warps of a warpgroup call these together.
+// B's first 16 depths in shared memory. A column has 128 bytes, whose pieces of 16 are swizzled by its index in its 8.
+// Each 8 columns start at a multiple of 1024 bytes, `stride` apart. Adding 1 to the result moves `first` by 16 bytes.
+DEVICE u64 describe_swizzled(const void* first, u32 stride) {
+    constexpr u64 SWIZZLE_128_BYTES = 1ull << 62, UNUSED_STRIDE = 1 << 16;
+    return SWIZZLE_128_BYTES | (u64)(stride / 16) << 32 | UNUSED_STRIDE | (u32)__cvta_generic_to_shared(first) / 16;
+}
+// Comes between a thread's copies to shared memory and the barrier after which wgmma reads them.
+DEVICE void publish_to_wgmma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+// Comes after all writes to the batch's registers.
+DEVICE void begin_wgmma_batch() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+// For each warp, multiply_fragments with each 8 of B's 64 or 128 columns. It may use its operands until wait_for_wgmma.
+#define FOUR(at) "+f"(c[at]), "+f"(c[at + 1]), "+f"(c[at + 2]), "+f"(c[at + 3])
+#define SIXTEEN(at) FOUR(at), FOUR(at + 4), FOUR(at + 8), FOUR(at + 12)
+DEVICE void start_wgmma(float (&c)[32], const u32 (&a)[4], u64 b) {
+    asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 "
+                 "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23,%24,"
+                 "%25,%26,%27,%28,%29,%30,%31}, {%32,%33,%34,%35}, %36, 1, 1, 1, 0;"
+                 : SIXTEEN(0), SIXTEEN(16)
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
+}
+DEVICE void start_wgmma(float (&c)[64], const u32 (&a)[4], u64 b) {
+    asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32.f16.f16 "
+                 "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23,%24,"
+                 "%25,%26,%27,%28,%29,%30,%31,%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47,"
+                 "%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63}, {%64,%65,%66,%67}, %68, 1,"
+                 " 1, 1, 0;"
+                 : SIXTEEN(0), SIXTEEN(16), SIXTEEN(32), SIXTEEN(48)
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
+}
+#undef SIXTEEN
+#undef FOUR
+DEVICE void close_wgmma_batch() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+// Returns when at most LEFT closed batches are still under way.
+template <int LEFT> DEVICE void wait_for_wgmma() {
+    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(LEFT) : "memory");
+}
 
 // Loads of weights; `words` is aligned to its own size. They are not marked as constant data, because the assembler
 // would then move them behind wait_for_earlier_kernels. Where a kernel reads each weight once (WEIGHTS_PASS_ONCE), they

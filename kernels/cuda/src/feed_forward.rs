@@ -1,6 +1,6 @@
 //! Routed experts and dense feed-forward networks.
 
-use super::gemm::{self, Activations};
+use super::gemm::{self, Activations, Format};
 use super::kernel::{Kernel, product_flops};
 use super::lowering::Lowering;
 use super::matmul::{self, ROUTED_SCALE, SwiGlu};
@@ -16,8 +16,8 @@ use strata_quant::layout::{expert_bytes, matrix_bytes, tiles};
 pub fn lower(lowering: &mut Lowering, op: &FeedForward, exchange: Option<Exchange>, staging: Option<Staging>) -> Calls {
     require_multiple("the residual's width", op.update.residual.width, 32)?;
     let swiglu = op.dense.as_ref().map(|dense| {
-        let is_int8 = lowering.tuning.uses_int8(&[dense.gate.shape, dense.up.shape, dense.down.shape]);
-        let output = Activations::scratch(lowering, "dense hidden", 1, dense.gate.shape.rows, is_int8);
+        let format = lowering.tuning.format(&[dense.gate.shape, dense.up.shape, dense.down.shape]);
+        let output = Activations::scratch(lowering, "dense hidden", 1, dense.gate.shape.rows, format);
         SwiGlu { gate: dense.gate, up: dense.up, output }
     });
     let dense_gate = op.dense.as_ref().and_then(|dense| dense.output_gate);
@@ -27,7 +27,7 @@ pub fn lower(lowering: &mut Lowering, op: &FeedForward, exchange: Option<Exchang
         require(dense_gate.is_none(), || "a gated dense network stands without experts".into())?;
         let Some((dense, swiglu)) = op.dense.as_ref().zip(swiglu) else { return Ok(Vec::new()) };
         let (mut input, mut calls) = (gemm::Input::new(op.input, dense.gate.shape.columns), Vec::new());
-        let input = input.read_as(lowering, swiglu.output.is_int8, &mut calls)?;
+        let input = input.read_as(lowering, swiglu.output.format, &mut calls)?;
         calls.push(match lowering.pass.prefill {
             true => gemm::swiglu(lowering, input, swiglu)?,
             false => matmul::gemv(lowering, op.input, &[], Some(swiglu), 1.0, 1)?,
@@ -67,8 +67,8 @@ pub fn lower_assignments(
 }
 
 fn hidden_scratch(lowering: &mut Lowering, routed: &Routed) -> Activations {
-    let is_int8 = lowering.tuning.uses_int8(&[routed.gate, routed.up, routed.down]);
-    Activations::scratch(lowering, "expert hidden", routed.used, routed.gate.rows, is_int8)
+    let format = lowering.tuning.format(&[routed.gate, routed.up, routed.down]);
+    Activations::scratch(lowering, "expert hidden", routed.used, routed.gate.rows, format)
 }
 
 /// A network with routed experts, and the scratch that decode and prefill both need.
@@ -130,8 +130,8 @@ impl Experts<'_> {
         if let Some(exchange) = exchange {
             let post = exchange
                 .post(lowering, op, |k, warps| self.choosing(self.sizes(k).routing_room(self.count(), warps)))?;
-            let (pull, collect) = (exchange.pull(lowering, routed)?, exchange.collect(lowering, op, used)?);
-            return Ok(vec![route, post, pull, gate_up, sum, collect]);
+            let ([receive, pull], collect) = (exchange.pull(lowering, routed)?, exchange.collect(lowering, op, used)?);
+            return Ok(vec![route, post, receive, pull, gate_up, sum, collect]);
         }
         Ok([route]
             .into_iter()
@@ -224,7 +224,8 @@ impl Experts<'_> {
         });
 
         let small: Vec<_> = [self.router].into_iter().chain(self.dense_gate).collect();
-        let mut calls = matmul::linear(lowering, op.input, &small, 1.0, 1)?;
+        let mut input = gemm::Input::new(op.input, gate.columns);
+        let mut calls = matmul::linear(lowering, &mut input, &small, 1.0, 1)?;
         calls.push(self.route(lowering)?);
         calls.extend(staging.map(|staging| staging.hand_over(lowering, op.input, used)).transpose()?);
         calls.push(
@@ -241,9 +242,8 @@ impl Experts<'_> {
                 .shared("ROOM", 4 * 64)
                 .call([1, 1, 1])?,
         );
-        let mut input = gemm::Input::new(op.input, gate.columns);
-        let routed_input = input.read_as(lowering, self.hidden.is_int8, &mut calls)?;
-        let (up_name, down_name) = match self.hidden.is_int8 {
+        let routed_input = input.read_as(lowering, self.hidden.format, &mut calls)?;
+        let (up_name, down_name) = match self.hidden.format == Format::Int8 {
             true => ("chunk_experts_up_int8", "chunk_experts_down_int8"),
             false => ("chunk_experts_up", "chunk_experts_down"),
         };
@@ -283,7 +283,7 @@ impl Experts<'_> {
         }
         calls.extend(staging.map(|staging| staging.take_back(lowering, [self.weights, results], used)).transpose()?);
         if let Some((swiglu, product)) = dense {
-            let input = input.read_as(lowering, swiglu.output.is_int8, &mut calls)?;
+            let input = input.read_as(lowering, swiglu.output.format, &mut calls)?;
             calls.push(gemm::swiglu(lowering, input, swiglu)?);
             calls.push(gemm::linear(lowering, swiglu.output, product, 1.0, 1)?);
         }

@@ -14,64 +14,71 @@ pub const INT8_STEP_BYTES: u32 = 144;
 /// Of shared memory, for each warp of an int8 GEMM.
 pub const TRANSPOSE_BYTES: u32 = 5 * 32 * 16;
 
+/// How a GEMM takes its activations, which decides the instruction that it multiplies with.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Format {
+    F16,
+    /// f16 for wgmma; see `prefill/interleaved_rows.cuh`.
+    Interleaved,
+    Int8,
+}
+
 /// Rows that a GEMM reads, or that a SwiGLU writes.
 #[derive(Clone, Copy)]
 pub struct Activations {
     pub buffer: BufferId,
-    /// Otherwise they are f16.
-    pub is_int8: bool,
+    pub format: Format,
 }
 
 impl Activations {
-    pub fn f16(buffer: BufferId) -> Self {
-        Self { buffer, is_int8: false }
-    }
-
     /// Scratch for `rows` rows of each token.
-    pub fn scratch(lowering: &mut Lowering, name: &str, rows: u32, columns: u32, is_int8: bool) -> Self {
-        let row_bytes = if is_int8 { columns.div_ceil(128) * INT8_STEP_BYTES } else { 2 * columns };
-        Self { buffer: lowering.scratch(name, Extent::per_token(rows * row_bytes)), is_int8 }
+    pub fn scratch(lowering: &mut Lowering, name: &str, rows: u32, columns: u32, format: Format) -> Self {
+        let row_bytes = if format == Format::Int8 { columns.div_ceil(128) * INT8_STEP_BYTES } else { 2 * columns };
+        Self { buffer: lowering.scratch(name, Extent::per_token(rows * row_bytes)), format }
     }
 }
 
-/// An operation's f16 input, which is quantised once for all its GEMMs that want that.
+/// An operation's f16 input, which is converted once for all its GEMMs that want that.
 pub struct Input {
-    halves: BufferId,
+    pub halves: BufferId,
+    /// Of a token, in all its rows.
     columns: u32,
-    quantised: Option<Activations>,
+    converted: Option<Activations>,
 }
 
 impl Input {
     pub fn new(halves: BufferId, columns: u32) -> Self {
-        Self { halves, columns, quantised: None }
+        Self { halves, columns, converted: None }
     }
 
-    /// Adds the launch that quantises it to `calls`, if this is the first to need it.
+    /// Adds the launch that converts it to `calls`, if this is the first to need it.
     pub fn read_as(
         &mut self,
         lowering: &mut Lowering,
-        is_int8: bool,
+        format: Format,
         calls: &mut Vec<Call>,
     ) -> Result<Activations, Unsupported> {
-        if !is_int8 {
-            return Ok(Activations::f16(self.halves));
-        }
-        if let Some(quantised) = self.quantised {
-            return Ok(quantised);
+        let (name, file, scratch) = match format {
+            Format::F16 => return Ok(Activations { buffer: self.halves, format }),
+            Format::Interleaved => ("interleave", "prefill/interleave", "interleaved input"),
+            Format::Int8 => ("quantise", "prefill/quantise", "int8 input"),
+        };
+        if let Some(converted) = self.converted.filter(|converted| converted.format == format) {
+            return Ok(converted);
         }
         let (threads, rounds) = (256, 4);
-        let quantised = Activations::scratch(lowering, "int8 input", 1, self.columns, true);
+        let converted = Activations::scratch(lowering, scratch, 1, self.columns, format);
         calls.push(
             lowering
-                .kernel("quantise", "prefill/quantise", threads)
+                .kernel(name, file, threads)
                 .read("INPUT", self.halves)
-                .write("OUTPUT", quantised.buffer)
+                .write("OUTPUT", converted.buffer)
                 .constant("COLUMNS", self.columns)
                 .constant("ROUNDS", rounds)
                 .note(self.columns)
                 .launch(lowering.blocks(self.columns.div_ceil(128), rounds * threads / 16), 1, 1)?,
         );
-        Ok(*self.quantised.insert(quantised))
+        Ok(*self.converted.insert(converted))
     }
 }
 
@@ -86,17 +93,19 @@ pub fn kernel<'a>(
     let kernel = lowering
         .kernel(name, file, 32 * config.warps)
         .registers(config.registers)
-        .line(format_args!("#define INT8 {}", u32::from(config.is_int8)))
+        .line(format_args!("#define INT8 {}", u32::from(config.format == Format::Int8)))
+        .line(format_args!("#define WARPGROUPS {}", u32::from(config.format == Format::Interleaved)))
         .constant("TOKENS", config.tokens)
         .constant("STAGES", config.stages)
         .shared("STAGES", config.stage_bytes());
-    if config.is_int8 {
-        return kernel
+    match config.format {
+        // Ragged loops lack the registers to wait midway.
+        Format::F16 => kernel.constant("RAGGED", ragged).constant("WAITS_MIDWAY", config.can_wait_midway && !ragged),
+        Format::Interleaved => kernel.constant("RAGGED", ragged).note("wgmma"),
+        Format::Int8 => kernel
             .constant("RAGGED_TOKENS", if ragged { 16 } else { config.tokens / 2 })
-            .shared("TRANSPOSE", config.warps * TRANSPOSE_BYTES);
+            .shared("TRANSPOSE", config.warps * TRANSPOSE_BYTES),
     }
-    // Ragged loops lack the registers to wait midway.
-    kernel.constant("RAGGED", ragged).constant("WAITS_MIDWAY", config.can_wait_midway && !ragged)
 }
 
 /// The arguments of `prefill/batch.cuh` where tokens come in order.
@@ -116,11 +125,8 @@ pub fn linear(
     copies: u32,
 ) -> Result<Call, Unsupported> {
     let shape = product.matrix.shape;
-    let config = match input.is_int8 {
-        true => lowering.tuning.int8_linear(shape),
-        false => lowering.tuning.dense_gemm(&[shape], tiles(shape).div_ceil(2)),
-    };
-    let name = if input.is_int8 { "chunk_project_int8" } else { "chunk_project" };
+    let config = lowering.tuning.linear_gemm(input.format, shape);
+    let name = if input.format == Format::Int8 { "chunk_project_int8" } else { "chunk_project" };
     in_order(kernel(lowering, name, "prefill/project", config, false), copies)
         .matrix("Weights", "WEIGHTS", product.matrix)
         .float("SCALE", scale)
@@ -129,17 +135,14 @@ pub fn linear(
         .launch(tiles(shape).div_ceil(2 * config.warps), lowering.blocks(copies, config.tokens), 1)
 }
 
-/// Its output has the type of its input.
+/// Its output has the format of its input.
 pub fn swiglu(
     lowering: &Lowering,
     input: Activations,
     SwiGlu { gate, up, output }: SwiGlu,
 ) -> Result<Call, Unsupported> {
-    let config = match input.is_int8 {
-        true => lowering.tuning.int8_swiglu(&[gate.shape, up.shape]),
-        false => lowering.tuning.dense_gemm(&[gate.shape, up.shape], tiles(gate.shape)),
-    };
-    let name = if input.is_int8 { "chunk_gate_up_int8" } else { "chunk_gate_up" };
+    let config = lowering.tuning.swiglu_gemm(input.format, [gate.shape, up.shape]);
+    let name = if input.format == Format::Int8 { "chunk_gate_up_int8" } else { "chunk_gate_up" };
     in_order(kernel(lowering, name, "prefill/gate_up", config, false), 1)
         .matrix("Gate", "WEIGHTS", gate)
         .matrix("Up", "UP_WEIGHTS", up)

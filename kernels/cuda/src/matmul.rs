@@ -1,6 +1,6 @@
 //! Linear layers, and a decode step's GEMVs with dense matrices.
 
-use super::gemm::{self, Activations};
+use super::gemm::{self, Activations, Input};
 use super::kernel::Kernel;
 use super::lowering::Lowering;
 use super::tuning::GemvConfig;
@@ -21,13 +21,22 @@ pub struct SwiGlu {
 ///
 /// These never take int8. Their input is the normalised residual, whose outliers would set the scale, and they feed
 /// routing and recurrent state, where errors last.
-pub fn linear(lowering: &Lowering, input: BufferId, projections: &[Projection], scale: f32, copies: u32) -> Calls {
-    if lowering.pass.prefill {
-        let input = Activations::f16(input);
-        projections.iter().map(|product| gemm::linear(lowering, input, *product, scale, copies)).collect()
-    } else {
-        Ok(vec![gemv(lowering, input, projections, None, scale, copies)?])
+pub fn linear(
+    lowering: &mut Lowering,
+    input: &mut Input,
+    projections: &[Projection],
+    scale: f32,
+    copies: u32,
+) -> Calls {
+    if !lowering.pass.prefill {
+        return Ok(vec![gemv(lowering, input.halves, projections, None, scale, copies)?]);
     }
+    let mut calls = Vec::new();
+    for &product in projections {
+        let input = input.read_as(lowering, lowering.tuning.f16_format(&[product.matrix.shape]), &mut calls)?;
+        calls.push(gemm::linear(lowering, input, product, scale, copies)?);
+    }
+    Ok(calls)
 }
 
 pub fn linear_add(lowering: &mut Lowering, input: Activations, matrix: Matrix, update: Update) -> Calls {
@@ -135,15 +144,16 @@ pub fn combine(
 
 impl Lower for Linear {
     fn lower(&self, lowering: &mut Lowering) -> Calls {
-        linear(lowering, self.input, &self.projections, self.scale, 1)
+        let columns = self.projections.first().map_or(0, |product| product.matrix.shape.columns);
+        linear(lowering, &mut Input::new(self.input, columns), &self.projections, self.scale, 1)
     }
 }
 
 impl Lower for LinearAdd {
     fn lower(&self, lowering: &mut Lowering) -> Calls {
         let (shape, mut calls) = (self.matrix.shape, Vec::new());
-        let is_int8 = lowering.tuning.uses_int8(&[shape]);
-        let input = gemm::Input::new(self.input, shape.columns).read_as(lowering, is_int8, &mut calls)?;
+        let format = lowering.tuning.format(&[shape]);
+        let input = Input::new(self.input, shape.columns).read_as(lowering, format, &mut calls)?;
         calls.extend(linear_add(lowering, input, self.matrix, self.update)?);
         Ok(calls)
     }

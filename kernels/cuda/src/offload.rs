@@ -68,13 +68,14 @@ pub fn lower_offloaded(
             lowering.declare(mailbox, Extent::fixed(layout.bytes()));
             lowering.declare(routed.experts, lowering.extent(experts));
             let slots = lowering.scratch("slots of picks", Extent::per_token(4 * routed.used));
+            let pulls = lowering.scratch("experts to pull", Extent::per_token(4 * routed.used));
             let predicted = prediction.map(|Prediction { router: matrix, picks }| {
                 lowering.declare(matrix.buffer, Extent::fixed(matrix_bytes(matrix.shape)));
                 lowering.declare(picks, Extent::per_token(4 * routed.used));
                 let output = lowering.scratch("next router logits", Extent::per_token(4 * matrix.shape.rows));
                 (Projection { matrix, output }, picks)
             });
-            let exchange = Exchange { host_experts: routed.experts, mailbox, layout, slots, predicted };
+            let exchange = Exchange { host_experts: routed.experts, mailbox, layout, slots, pulls, predicted };
             Ok(cut_before(feed_forward::lower(lowering, &op, Some(exchange), None)?, [experts]))
         }
     }
@@ -142,6 +143,8 @@ pub struct Exchange {
     layout: Mailbox,
     /// u32 `[T][used]`: each assignment's slot.
     pub slots: BufferId,
+    /// The same: the expert that is to be copied there.
+    pulls: BufferId,
     /// The next layer's router, and where its picks go.
     pub predicted: Option<(Projection, BufferId)>,
 }
@@ -173,29 +176,40 @@ impl Exchange {
     }
 
     /// `routed.experts` are the slots.
-    pub fn pull(self, lowering: &Lowering, routed: &Routed) -> Result<Call, Unsupported> {
-        let pieces = (expert_bytes(routed) / 16).div_ceil(Mailbox::PICKS.into());
-        lowering
-            .kernel("pull", "offload/pull", Mailbox::PICKS)
+    pub fn pull(self, lowering: &Lowering, routed: &Routed) -> Result<[Call; 2], Unsupported> {
+        let threads = (lowering.pass.capacity * routed.used).next_multiple_of(32);
+        let kernel = |name, file, threads| {
+            lowering
+                .kernel(name, file, threads)
+                .constant("USED", routed.used)
+                .constant("EXPERT_BYTES", expert_bytes(routed))
+                .streams(Extent::per_token(4 * routed.used))
+        };
+        let receive = kernel("receive", "offload/receive", threads)
             .read("MAILBOX", self.mailbox)
             .read("CHOSEN", routed.chosen)
-            .read("HOST_BLOBS", self.host_experts)
-            .update("BLOBS", routed.experts)
+            .read("BLOBS", routed.experts)
             .write("SLOTS", self.slots)
-            .constant("USED", routed.used)
-            .constant("EXPERT_BYTES", expert_bytes(routed))
+            .write("PULLS", self.pulls)
             .constant("ORDERS_AT", Mailbox::ORDERS)
             .constant("ORDER_USE", Mailbox::ORDER_USE)
             .constant("ORDER_PULL", Mailbox::ORDER_PULL)
             .constant("ORDER_SLOT", Mailbox::ORDER_SLOT)
+            .call([1, 1, 1])?;
+        let pieces = (expert_bytes(routed) / 16).div_ceil(Mailbox::PICKS.into());
+        let pull = kernel("pull", "offload/pull", Mailbox::PICKS)
+            .read("SLOTS", self.slots)
+            .read("PULLS", self.pulls)
+            .read("HOST_BLOBS", self.host_experts)
+            .update("BLOBS", routed.experts)
             .shared("COUNT", 4)
-            .shared("PULLS", 8 * Mailbox::PICKS)
-            .call([pieces.min(lowering.tuning.table.pull_blocks.into()) as u32, 1, 1])
-            .map(|call| Call { traffic: Extent::per_token(4 * routed.used), ..call })
+            .shared("LIST", 8 * Mailbox::PICKS)
+            .call([pieces.min(lowering.tuning.table.pull_blocks.into()) as u32, 1, 1])?;
+        Ok([receive, pull])
     }
 
     pub fn collect(self, lowering: &Lowering, op: &FeedForward, used: u32) -> Result<Call, Unsupported> {
-        let threads = lowering.tuning.table.collect_threads;
+        let threads = lowering.tuning.table.collect_threads.min(self.layout.width.div_ceil(4).next_multiple_of(32));
         lowering
             .kernel("collect", "offload/collect", threads)
             .read("MAILBOX", self.mailbox)

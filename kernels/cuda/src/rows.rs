@@ -2,7 +2,7 @@
 
 use super::kernel::Kernel;
 use super::lowering::Lowering;
-use super::{Call, Calls, Lower, Unsupported, matmul, require_multiple};
+use super::{Call, Calls, Lower, Unsupported, gemm, matmul, require_multiple};
 use strata_plan::op::{
     DraftInput, Embed, GatherRows, HIDDEN_RING_LENGTH, KeepHidden, Matrix, NgramAdd, NgramGather, Projection, Residual,
     RmsNorm,
@@ -167,6 +167,7 @@ impl Lower for DraftInput {
         .constant("OWN_STREAMS", own_streams)
         .launch(lowering.blocks(1, 1), streams / own_streams, 1)?;
         let mut calls = vec![looking_up(join, self.output)];
+        let joined = &mut gemm::Input::new(joined, streams * self.matrix.shape.columns);
         calls.extend(matmul::linear(lowering, joined, &[Projection { matrix: self.matrix, output }], 1.0, streams)?);
         Ok(calls)
     }

@@ -42,7 +42,14 @@ pub fn compare(checker: &mut Checker, executor: &mut Executor) -> Result<()> {
             PeerRequest { layout, slots: &slots, weights: &weights, inputs: &inputs },
             &mut found,
         )?;
-        checker.reference.run_experts(routed, executor.memory.buffer(weight), &jobs, &inputs, &mut expected)?;
+        checker.reference.run_experts(
+            routed,
+            executor.memory.buffer(weight),
+            &jobs,
+            &inputs,
+            &mut expected,
+            &mut || (),
+        )?;
 
         let (found, expected) = (bytemuck::cast_slice(&found), bytemuck::cast_slice(&expected));
         let sample = Sample { coding: Coding::F32, rows: Mailbox::ROWS as usize, found, expected, before: &[] };

@@ -125,7 +125,8 @@ pub fn launch_graph(gpu_stream: &GpuStream, graph: Graph) -> Result<()> {
 }
 
 impl Command {
-    /// A copy of a cache leaves out the entries before cache index `base`, which are other sequences'.
+    /// A copy of a cache leaves out the entries before cache index `base`, which are other sequences', and the run's own,
+    /// which are yet to be written.
     pub fn issue(&self, memory: &Memory, control: Control, base: u32, overlap: bool) -> Result<()> {
         match self {
             Self::Nothing => {}
@@ -137,7 +138,10 @@ impl Command {
             }
             Self::Copy { gpu_stream, from, to, extent } => {
                 let skipped = u64::from(base / extent.span) * u64::from(extent.per_span);
-                let bytes = extent.at(control.start, control.tokens) - skipped;
+                let bytes = extent.at(control.start, if extent.per_span > 0 { 0 } else { control.tokens }) - skipped;
+                if bytes == 0 {
+                    return Ok(());
+                }
                 let transfer = from.part(skipped, bytes).transfer_to(to.part(skipped, bytes));
                 let transfer = transfer.expect("it was found when the step was prepared");
                 // The driver may wait for the stream before it copies pageable memory, and would ignore the deadline.

@@ -1,6 +1,6 @@
 //! What a miss costs over the link and on the CPU, as measured on this machine.
 
-use super::{Offload, Resources, decode, layer_of};
+use super::{Layer, Offload, Resources, decode, layer_of};
 use crate::Result;
 use std::collections::HashMap;
 use std::time::Instant;
@@ -15,7 +15,14 @@ const LINK_TRIAL_BYTES: u64 = 64 << 20;
 const GPU_LAUNCH_SECONDS: f64 = 6e-6;
 const GPU_EFFICIENCY: f64 = 0.6;
 /// A prefetch is a copy of its own for each expert, which takes this much longer than its bytes alone.
-const COPY_START_SECONDS: f64 = 8e-6;
+const COPY_START_SECONDS: f64 = 2.5e-6;
+/// A prefetch that is late by less than this part of its copy is still the quickest way.
+const LATE_SHARE: f64 = 0.3;
+/// For each layer: what a short chunk and a decode step take besides their misses.
+const CHUNK_SECONDS: f64 = 3.8e-3;
+const STEP_SECONDS: f64 = 250e-6;
+/// A wide step's pulls push hits of the next one out of the slots.
+const WIDE_STEP_MISSES: f64 = 1.25;
 
 /// Seconds, for one layer.
 #[derive(Clone, Copy, Debug, Default)]
@@ -26,9 +33,23 @@ pub struct Costs {
     gpu: f64,
     /// For each unit of [`cpu_work`].
     cpu: f64,
-    /// From when the link is free until this layer asks for its experts. The second is for when the CPU had some of the
-    /// layer before, and so the GPU has gone further.
+    /// From when the link and the CPU are done with the layer before, until this one asks for its experts. The second is
+    /// for when the CPU ended last, and so the GPU has gone further.
     leads: [f64; 2],
+}
+
+/// A layer's misses in a decode step: how many are pulled, and in how many seconds the link and the CPU will be done.
+#[derive(Clone, Copy, Debug)]
+pub struct Split {
+    pub pulls: usize,
+    pub link: f64,
+    pub cpu: f64,
+}
+
+impl Split {
+    fn idle_link(&self) -> f64 {
+        (self.cpu - self.link).max(0.0)
+    }
 }
 
 /// In experts. Waking the threads costs about half of one, and each further token for an expert a quarter.
@@ -37,27 +58,49 @@ pub fn cpu_work(experts: usize, jobs: usize) -> f64 {
 }
 
 impl Costs {
-    /// How many of the misses to pull, so that the slower of the GPU and the CPU ends soonest.
-    pub fn best_pulls(&self, misses: usize, picks: usize) -> usize {
-        let seconds = |pulls: usize| {
-            let left = misses - pulls;
-            let on_gpu = self.pulling(pulls) + GPU_LAUNCH_SECONDS + (picks - left) as f64 * self.gpu;
-            on_gpu.max(self.computing(left, left))
+    /// How to divide a layer's misses, so that it ends soonest and leaves the link time for the next layer's prefetch.
+    /// The link is `busy` for so many seconds yet, and that prefetch `needs` so many before this layer ends.
+    pub fn best_split(&self, misses: usize, picks: usize, busy: f64, needs: f64) -> Split {
+        let seconds = |split: &Split| {
+            let on_gpu = GPU_LAUNCH_SECONDS + (picks - (misses - split.pulls)) as f64 * self.gpu;
+            // Of what is not prefetched in time, the next layer's CPU takes a part.
+            let delay = (needs - split.idle_link()).max(0.0) * self.cpu / (self.cpu + self.link);
+            (split.link + on_gpu).max(split.cpu) + delay
         };
-        (0..=misses).min_by(|&a, &b| seconds(a).total_cmp(&seconds(b))).unwrap_or(0)
+        let splits = (0..=misses).map(|pulls| self.split(pulls, misses, busy));
+        splits.min_by(|a, b| seconds(a).total_cmp(&seconds(b))).expect("no pulls is one of them")
+    }
+
+    pub fn split(&self, pulls: usize, misses: usize, busy: f64) -> Split {
+        Split { pulls, link: busy + self.pulling(pulls), cpu: self.computing(misses - pulls, misses - pulls) }
     }
 
     pub fn pulling(&self, experts: usize) -> f64 {
         experts as f64 * self.link
     }
 
+    /// None if the link has not been timed.
+    pub fn pulls_within(&self, seconds: f64) -> usize {
+        if self.link > 0.0 { (seconds / self.link) as usize } else { 0 }
+    }
+
     pub fn computing(&self, experts: usize, jobs: usize) -> f64 {
         cpu_work(experts, jobs) * self.cpu
     }
 
-    /// How many experts the link brings before the layer asks.
-    pub fn prefetches(&self, after_cpu: bool) -> usize {
-        (self.leads[usize::from(after_cpu)] / (self.link + COPY_START_SECONDS)).round() as usize
+    pub fn prefetching(&self, experts: usize) -> f64 {
+        experts as f64 * (self.link + COPY_START_SECONDS)
+    }
+
+    /// What prefetching so many takes of the link before the layer ahead ends.
+    pub fn needs(&self, experts: usize) -> f64 {
+        self.prefetching(experts) - self.leads[1]
+    }
+
+    /// How many experts the link brings before the layer asks, if the one ahead was split like this.
+    pub fn prefetches(&self, ahead: &Split) -> usize {
+        let idle = ahead.idle_link() + self.leads[usize::from(ahead.cpu > ahead.link)];
+        (idle / self.prefetching(1) + LATE_SHARE) as usize
     }
 
     pub fn observe_lead(&mut self, after_cpu: bool, seconds: f64) {
@@ -82,6 +125,21 @@ fn fastest(mut trial: impl FnMut(u32) -> Result<()>) -> Result<f64> {
 }
 
 impl Offload {
+    /// How many decode steps of `rows` rows take as long as a short chunk, which pays for each miss only once.
+    pub fn steps_per_chunk(&self, rows: u32) -> u32 {
+        // Only layers that can pull have been timed. A given share asks for runs that no timing changes.
+        let slowest_cpu = self.layers.values().map(|layer| layer.costs.cpu).fold(0.0, f64::max);
+        if slowest_cpu == 0.0 || self.link_share.is_some() {
+            return 1;
+        }
+        let step = |layer: &Layer| {
+            let Costs { link, cpu, .. } = layer.costs;
+            let misses = f64::from(rows * layer.picks_per_token) * f64::from(layer.table.miss_rate());
+            STEP_SECONDS + WIDE_STEP_MISSES * misses * if link > 0.0 { link * cpu / (link + cpu) } else { slowest_cpu }
+        };
+        1 + (CHUNK_SECONDS * self.layers.len() as f64 / self.layers.values().map(step).sum::<f64>()) as u32
+    }
+
     /// Times each device's link and each kind of expert, for the layers that can pull. The slots must be empty.
     pub(super) fn measure_costs(&mut self, resources: &mut Resources) -> Result<()> {
         let (mut links, mut kinds) = (HashMap::new(), HashMap::new());
@@ -106,7 +164,7 @@ impl Offload {
                         let expert = |index| (trial * count + index) % layer.table.experts();
                         let job = |index| ExpertJob { token: 0, expert: expert(index), weight: 1.0 };
                         let jobs: Vec<_> = (0..count).map(job).collect();
-                        resources.processor.run_experts(routed, layer.experts, &jobs, &input, &mut sum)
+                        resources.processor.run_experts(routed, layer.experts, &jobs, &input, &mut sum, &mut || ())
                     })?;
                     Ok(seconds / cpu_work(count as usize, count as usize))
                 })?;
@@ -137,18 +195,25 @@ mod tests {
 
     #[test]
     fn the_faster_of_the_link_and_the_cpu_gets_more_of_the_misses() {
-        let pulls = |link, cpu| Costs { link, gpu: 1e-6, cpu, leads: [0.0; 2] }.best_pulls(8, 10);
+        let pulls = |link, cpu| Costs { link, gpu: 1e-6, cpu, leads: [0.0; 2] }.best_split(8, 10, 0.0, 0.0).pulls;
         assert_eq!([pulls(30e-6, 900e-6), pulls(30e-6, 30e-6), pulls(110e-6, 40e-6), pulls(1e-3, 40e-6)], [8, 4, 2, 0]);
     }
 
     #[test]
+    fn the_cpu_gets_more_while_the_link_is_busy_or_the_next_layer_needs_it() {
+        let costs = Costs { link: 40e-6, gpu: 1e-6, cpu: 70e-6, leads: [0.0; 2] };
+        let pulls = |busy, needs| costs.best_split(4, 10, busy, needs).pulls;
+        assert_eq!([pulls(0.0, 0.0), pulls(100e-6, 0.0), pulls(0.0, 200e-6)], [3, 2, 2]);
+    }
+
+    #[test]
     fn as_many_are_prefetched_as_arrive_in_time_and_a_stall_is_soon_forgotten() {
-        let mut costs = Costs { link: 40e-6, ..Costs::default() };
+        let mut costs = Costs { link: 40e-6, cpu: 100e-6, ..Costs::default() };
         for step in 0..100 {
             costs.observe_lead(false, if step == 90 { 5.0 } else { 140e-6 });
             costs.observe_lead(true, 90e-6);
         }
-        assert_eq!([false, true].map(|after_cpu| costs.prefetches(after_cpu)), [3, 2]);
+        assert_eq!([3, 2, 0].map(|pulls| costs.prefetches(&costs.split(pulls, 3, 0.0))), [3, 4, 10]);
     }
 
     #[test]

@@ -85,7 +85,7 @@ impl CpuShare {
             )
         };
         let started = Instant::now();
-        processor.run_experts(routed, layer.experts, &jobs, inputs, results)?;
+        processor.run_experts(routed, layer.experts, &jobs, inputs, results, &mut || ())?;
         let experts = jobs.chunk_by(|a, b| a.expert == b.expert).count();
         layer.costs.observe_cpu(cpu_work(experts, jobs.len()), started.elapsed().as_secs_f64());
         self.done += jobs.len();

@@ -1,13 +1,14 @@
 //! A decode window's picks: the GPU computes those in its slots, pulls some of the others, and leaves the rest.
 
 use super::costs::cpu_work;
+use super::link::Link;
 use super::mailbox::HostEnd;
 use super::peer::{Request, StartProgram};
 use super::{Layer, Offload, Resources, Tally, accesses, check_picks, layer_of};
 use crate::executor::Run;
 use crate::{Error, Result};
-use std::time::{Duration, Instant};
-use strata_cpu::ExpertJob;
+use std::time::Instant;
+use strata_cpu::{ExpertJob, Poll};
 use strata_plan::op::{FeedForward, Op, Routed};
 use strata_plan::{Mailbox, Prefetch, Program, Queue, Step};
 
@@ -47,40 +48,43 @@ impl Offload {
         room.experts.resize(picks, 0);
         room.weights.resize(picks, 0.0);
 
-        let layer = layer_of(layers, step);
         let Queue::Gpu { device, stream } = step.queue else { unreachable!("the verifier gives it a GPU's queue") };
         if !resources.gpus.gpu_stream(device, stream).runs_until(|| mailbox.has_rung())? {
-            return Err(Error::Fault(format!("the GPU ended its work without asking for `{}`", layer.name)));
+            let name = &layer_of(layers, step).name;
+            return Err(Error::Fault(format!("the GPU ended its work without asking for `{name}`")));
         }
         mailbox.take_request(&mut room.experts, &mut room.weights);
-        check_picks(layer, &room.experts)?;
-        layer.table.note(room.experts.iter().map(|&expert| (expert, 1)), tokens);
-        prefetcher.arrive(layer)?;
-        if let Some(Prefetch { predicted, .. }) = prefetch {
+        let busy = prefetcher.arrive(layer_of(layers, step))?;
+        let mut needs = 0.0;
+        if let Some(Prefetch { predicted, slots }) = prefetch {
             prefetcher.predicted.resize(picks, 0);
             resources.memory.read(resources.memory.buffer(predicted.buffer), &mut prefetcher.predicted)?;
+            needs = prefetcher.find_misses(&layers[&slots.buffer])?;
         }
 
-        let on_gpu = room.find_misses(layer);
+        let layer = layer_of(layers, step);
+        check_picks(layer, &room.experts)?;
+        layer.table.note(room.experts.iter().map(|&expert| (expert, 1)), tokens);
+        let (on_gpu, misses) = (room.find_misses(layer), room.misses.len());
         let wanted = match *link_share {
             _ if !layer.is_pinned() => 0,
-            Some(share) => (share * room.misses.len() as f64).round() as usize,
-            None => layer.costs.best_pulls(room.misses.len(), on_gpu),
+            Some(share) => (share * misses as f64).round() as usize,
+            None => layer.costs.best_split(misses, on_gpu, busy, needs).pulls,
         };
         let pulled = room.assign(layer, routed.used, wanted);
-        mailbox.give_orders(&room.orders);
-        let pulls_end = Instant::now() + Duration::from_secs_f64(layer.costs.pulling(pulled));
-        room.count(pulled, &prefetcher.started, &mut self.tally);
-        prefetcher.started.clear();
-        room.compute(layer, resources, (&mailbox, routed), room.misses.len() - pulled, start_peer)?;
+        room.count(pulled, &prefetcher.chosen, &mut self.tally);
+        prefetcher.chosen.clear();
 
-        let Some(Prefetch { slots, .. }) = prefetch else { return Ok(()) };
-        // The pulls are more urgent, and would have to share the link.
-        while Instant::now() < pulls_end {
-            std::hint::spin_loop();
+        let (split, pulling) = (layer.costs.split(pulled, misses, busy), layer.costs.pulling(pulled));
+        let mut link = Link::new(prefetcher, &self.copiers[&device], (&mailbox, &room.orders), pulling);
+        link.poll();
+        if let Some(Prefetch { slots, .. }) = prefetch {
+            let next = layers.get_mut(&slots.buffer).expect("the verifier gives a prefetch its slots");
+            link.prefetcher.choose(next, &split, *link_share);
         }
-        let next = layers.get_mut(&slots.buffer).expect("the verifier gives a prefetch its slots");
-        prefetcher.start(next, &self.copiers[&device], !room.jobs.is_empty(), *link_share)
+        let poll = &mut || link.poll();
+        room.compute(layer_of(layers, step), resources, (&mailbox, routed), misses - pulled, start_peer, poll)?;
+        link.finish(!room.jobs.is_empty(), prefetch.is_some())
     }
 }
 
@@ -141,6 +145,7 @@ impl Room {
         (mailbox, routed): (&HostEnd, &Routed),
         left: usize,
         start_peer: StartProgram,
+        poll: Poll,
     ) -> Result<()> {
         let (layout, tokens) = (Mailbox { width: routed.gate.columns }, self.experts.len() as u32 / routed.used);
         let peer = layer.peer.as_ref().filter(|_| self.peer_slots.iter().any(|&slot| slot != Mailbox::NO_SLOT));
@@ -156,7 +161,7 @@ impl Room {
                 return Ok(());
             }
             let started = Instant::now();
-            resources.processor.run_experts(routed, layer.experts, &self.jobs, inputs, sums)?;
+            resources.processor.run_experts(routed, layer.experts, &self.jobs, inputs, sums, poll)?;
             seconds = Some(started.elapsed().as_secs_f64());
             Ok(())
         };

@@ -4,6 +4,7 @@ mod copier;
 mod costs;
 mod cpu_share;
 mod decode;
+mod link;
 mod mailbox;
 mod peer;
 mod prefetch;

@@ -1,10 +1,11 @@
 //! Brings the experts that the next layer will probably pick, while the link would otherwise be idle.
 
-use super::copier::Copier;
+use super::costs::Split;
 use super::{Layer, check_picks};
 use crate::Result;
 use crate::gpu_stream::GpuStream;
-use std::time::Instant;
+use crate::memory::Region;
+use std::time::{Duration, Instant};
 use strata_command::console;
 
 /// A driver that holds copies back until the graph has ended makes the host late in every step, where a pause does so in one.
@@ -15,33 +16,47 @@ pub struct Prefetcher {
     /// The next layer's predicted picks, and those of them that are missing, the likeliest first.
     pub predicted: Vec<u32>,
     wanted: Vec<u32>,
-    /// What was started for the layer that is served next.
-    pub started: Vec<u32>,
-    /// Where it may still be under way.
-    busy: Option<GpuStream>,
-    /// When the layer before had all its experts, and whether the CPU computed some.
-    served: Option<(Instant, bool)>,
+    /// What was chosen for the layer that is served next.
+    pub chosen: Vec<u32>,
+    /// Its copies that are yet to start, and how long they will take.
+    copies: Vec<(Region, Region)>,
+    seconds: f64,
+    /// Where copies may still be under way, and when they should end.
+    busy: Option<(GpuStream, Instant)>,
+    /// When the link and the CPU were done with the layer before, and whether the CPU was last.
+    pub served: Option<(Instant, bool)>,
     /// In a row.
     late_steps: u32,
 }
 
 impl Prefetcher {
-    /// Called when a layer asks for its experts, and waits for those that were started.
-    pub(super) fn arrive(&mut self, layer: &mut Layer) -> Result<()> {
+    /// Called when a layer asks for its experts. Gives the seconds for which the link is expected to be busy yet.
+    pub(super) fn arrive(&mut self, layer: &mut Layer) -> Result<f64> {
         if let Some((served, after_cpu)) = self.served.take() {
             layer.costs.observe_lead(after_cpu, served.elapsed().as_secs_f64());
         }
-        self.wait()
+        self.has_arrived()?;
+        Ok(self.busy.as_ref().map_or(0.0, |(_, end)| end.saturating_duration_since(Instant::now()).as_secs_f64()))
     }
 
-    fn wait(&mut self) -> Result<()> {
-        self.busy.take().map_or(Ok(()), |gpu_stream| gpu_stream.finish())
+    pub fn has_arrived(&mut self) -> Result<bool> {
+        if let Some((gpu_stream, _)) = &self.busy
+            && gpu_stream.enter()?.is_idle(gpu_stream.stream)?
+        {
+            self.busy = None;
+        }
+        Ok(self.busy.is_none())
+    }
+
+    pub fn wait(&mut self) -> Result<()> {
+        self.busy.take().map_or(Ok(()), |(gpu_stream, _)| gpu_stream.finish())
     }
 
     /// Comes before every run, since the last may have been given up half way.
     pub fn settle(&mut self) -> Result<()> {
         self.served = None;
-        self.started.clear();
+        self.chosen.clear();
+        self.copies.clear();
         self.wait()
     }
 
@@ -55,46 +70,50 @@ impl Prefetcher {
         }
     }
 
-    /// Starts as many of the predicted picks that `next` lacks as can arrive in time, the likeliest first.
-    pub(super) fn start(
-        &mut self,
-        next: &mut Layer,
-        copier: &Copier,
-        after_cpu: bool,
-        link_share: Option<f64>,
-    ) -> Result<()> {
+    /// Lists the predicted picks that `next` lacks, and gives what they take of the link before the present layer ends.
+    pub(super) fn find_misses(&mut self, next: &Layer) -> Result<f64> {
         check_picks(next, &self.predicted)?;
-        if !next.is_pinned() || self.late_steps == MOST_LATE_STEPS {
-            return Ok(());
-        }
-        self.served = Some((Instant::now(), after_cpu));
-        let used = next.picks_per_token as usize;
         self.wanted.clear();
+        if !next.is_pinned() || self.late_steps == MOST_LATE_STEPS {
+            return Ok(0.0);
+        }
+        let used = next.picks_per_token as usize;
         for expert in (0..used).flat_map(|rank| self.predicted.iter().skip(rank).step_by(used)) {
             if !next.is_on_a_gpu(*expert) && !self.wanted.contains(expert) {
                 self.wanted.push(*expert);
             }
         }
+        Ok(next.costs.needs(self.wanted.len()))
+    }
+
+    /// Gives slots to as many of those as are worth bringing.
+    pub(super) fn choose(&mut self, next: &mut Layer, split: &Split, link_share: Option<f64>) {
         let count = match link_share {
             Some(share) => (share * self.wanted.len() as f64).round() as usize,
-            None => next.costs.prefetches(after_cpu),
+            None => next.costs.prefetches(split).min(self.wanted.len()),
         };
-        let gpu_stream = &copier.prefetching;
-        for &expert in self.wanted.iter().take(count) {
+        for &expert in &self.wanted[..count] {
             let Some(slot) = next.table.admit(expert, &self.predicted) else { break };
-            let transfer = next.item(next.experts, expert).transfer_to(next.item(next.slots, slot));
-            self.busy.get_or_insert_with(|| gpu_stream.clone());
-            self.started.push(expert);
+            self.chosen.push(expert);
+            self.copies.push((next.item(next.experts, expert), next.item(next.slots, slot)));
+        }
+        self.seconds = next.costs.prefetching(self.copies.len());
+    }
+
+    pub fn has_copies_to_start(&self) -> bool {
+        !self.copies.is_empty()
+    }
+
+    pub fn start(&mut self, gpu_stream: &GpuStream) -> Result<()> {
+        self.busy = Some((gpu_stream.clone(), Instant::now() + Duration::from_secs_f64(self.seconds)));
+        let driver = gpu_stream.enter()?;
+        for (from, to) in self.copies.drain(..) {
             // SAFETY: both regions are live. The verifier lets no step touch the slots until their layer is served, and
             // that waits for the copy before any order names the slot.
-            unsafe {
-                gpu_stream.enter()?.copy(gpu_stream.stream, transfer.expect("a copy to a GPU"), next.expert_bytes)
-            }?;
+            unsafe { driver.copy(gpu_stream.stream, from.transfer_to(to).expect("a copy to a GPU"), from.bytes()) }?;
         }
-        if !self.started.is_empty() {
-            // Windows holds work back until the driver is asked about it.
-            gpu_stream.enter()?.is_idle(gpu_stream.stream)?;
-        }
+        // Windows holds work back until the driver is asked about it.
+        driver.is_idle(gpu_stream.stream)?;
         Ok(())
     }
 }

@@ -14,6 +14,10 @@ use strata_plan::{Extent, Handover, Plan, Program, Queue, Role, Step};
 
 /// An expert that can expect so many is seldom unused or worth the CPU's time, so it moves before the picks are known.
 const PICKS_WORTH_FETCHING_AHEAD: f32 = 3.0;
+/// While a short chunk's GPU does the rest of a layer, the link is idle for at least this long for each staging buffer.
+/// That goes to the likeliest experts, if they can expect so many picks.
+const IDLE_SECONDS: f64 = 0.35e-3;
+const PICKS_WORTH_AN_IDLE_LINK: f32 = 0.4;
 
 /// Bytes of an arena that a chunk's step may touch.
 #[derive(Clone, Copy, PartialEq)]
@@ -71,7 +75,13 @@ impl Offload {
             Some(needed) => fetch.start(layer, copier, |expert| needed[expert as usize]),
             None => {
                 let expected = layer.table.expected(layer.picks_per_token * run.control().tokens);
-                fetch.start(layer, copier, |expert| expected(expert) >= PICKS_WORTH_FETCHING_AHEAD);
+                let missing = fetch.experts.clone().filter(|&expert| layer.table.slot_of(expert).is_none());
+                let mut likeliest: Vec<_> =
+                    missing.filter(|&each| expected(each) >= PICKS_WORTH_AN_IDLE_LINK).collect();
+                likeliest.sort_by(|&a, &b| expected(b).total_cmp(&expected(a)));
+                likeliest.truncate(if self.link_share.is_some() { 0 } else { layer.costs.pulls_within(IDLE_SECONDS) });
+                let is_wanted = |expert| expected(expert) >= PICKS_WORTH_FETCHING_AHEAD || likeliest.contains(&expert);
+                fetch.start(layer, copier, is_wanted);
             }
         }
         layer.fetches.push_back(fetch);

@@ -57,6 +57,11 @@ impl Table {
         move |expert| picks as f32 * (self.score(expert) + prior) / total
     }
 
+    /// The share of picks that can be expected to miss the slots.
+    pub fn miss_rate(&self) -> f32 {
+        (0..self.experts()).filter(|&expert| self.slot_of(expert).is_none()).map(self.expected(1)).sum()
+    }
+
     pub fn counts(&self) -> &[u64] {
         &self.counts
     }
@@ -169,10 +174,12 @@ mod tests {
 
     #[test]
     fn picks_are_expected_evenly_at_first_and_then_as_they_have_come() {
-        let mut table = Table::new(4, 0);
+        let mut table = Table::new(4, 1);
         assert_eq!(table.expected(100)(3), 25.0);
         table.note([(0, 3000), (1, 1000)], 4000);
         assert_eq!([0, 1, 2].map(table.expected(100)).map(f32::round), [75.0, 25.0, 0.0]);
+        table.rebalance(1);
+        assert!((table.miss_rate() - 0.25).abs() < 0.01);
     }
 
     #[test]

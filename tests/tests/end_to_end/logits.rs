@@ -81,6 +81,14 @@ fn turing_on_the_emulator() {
     check_variant("rtx2080ti");
 }
 
+/// Only its chunks differ from Blackwell's.
+#[test]
+#[ignore = "slow"]
+fn hopper_on_the_emulator() {
+    let plan = check("--gpu h100 --checked --precision float", "float", 150, &[150]).plan();
+    assert!(plan.kernels.iter().any(|kernel| kernel.variant.contains("wgmma")));
+}
+
 #[test]
 #[ignore = "slow"]
 fn blackwell_on_the_emulator() {

@@ -151,7 +151,7 @@ fn a_host_that_never_answers_is_a_named_fault_on_the_emulator() {
     let prefetching = last_serve(steps).unwrap();
     steps[prefetching].accesses.truncate(3);
     built.replace_plan(&plan);
-    built.try_score(&TOKENS[..2], options).failed(5, &["waited for the host", "500 ms", "kernel pull", "layer 3"]);
+    built.try_score(&TOKENS[..2], options).failed(5, &["waited for the host", "500 ms", "kernel receive", "layer 3"]);
 }
 
 #[test]

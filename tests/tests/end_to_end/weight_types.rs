@@ -70,6 +70,28 @@ fn each_runs_in_int8_gemms_on_the_emulator() {
     check_each_offloaded("--gpu rtx3060:12GB", "int8", &["--step 32 --link-share 1"]);
 }
 
+/// The experts get batches of more than 64 tokens, and of fewer.
+#[test]
+#[ignore = "slow, and needs numpy"]
+fn experts_run_in_wgmma_on_the_emulator() {
+    let sizes = "--vocabulary 1003 --width 256 --heads 1 --kv-heads 1 --ffn 256 --experts 2 --used 2";
+    let model = random_model("granite", &format!("{sizes} --layers 2 --ffn-types IQ3_S BF16"));
+    let build = |machine: &str| Built::new(&model, &format!("{machine} --ctx 160 --chunk 150"));
+    let (tokens, built) = (Vec::from_iter((0..150).map(|index| index * 5)), build("--gpu h100 --checked"));
+    let kernels = &built.plan().kernels;
+    assert!(
+        kernels.iter().filter(|each| each.name.starts_with("chunk_experts")).all(|each| each.variant.contains("wgmma"))
+    );
+    let (expected, tolerances) = (build(FLOAT).score(&tokens, ""), &MANIFEST["tolerances"]["float"]);
+    built.score(&tokens, "--skip-checks").assert_near(&expected, tolerances, "wgmma");
+}
+
+#[test]
+#[ignore = "needs an sm_90 GPU, NVRTC and numpy"]
+fn each_runs_in_wgmma_on_a_real_gpu() {
+    check_each_offloaded(REAL_GPU, "float", &["--step 32 --link-share 1"]);
+}
+
 #[test]
 #[ignore = "needs an sm_90 GPU, NVRTC and numpy"]
 fn each_runs_in_int8_gemms_on_a_real_gpu() {

@@ -74,16 +74,16 @@ fn launches(subject: &Subject, placement: &Placement, flags: &str) -> Option<(Ve
 #[ignore = "slow, and needs numpy"]
 fn every_entry_changes_some_launch() {
     let offloaded = Placement { offloading: vec![0], kv_resident: Some(16_384), ..Placement::default() };
+    let geforce = "--gpu rtx5090 --os linux --ram 64GB";
+    let in_f16 = &*format!("{geforce} --precision float");
     let cases = [
         (Subject::standin("--layers 4 --ple-rows 1000", None), offloaded, MACHINE),
         (Subject::standin("--tier iq3_s --layers 4 --ple-rows 1000", None), Placement::default(), MACHINE),
         (Subject::standin("--model qwen3.6-35b-a3b --layers 4", None), Placement::default(), MACHINE),
         (dense(), Placement::default(), MACHINE),
-        (
-            Subject::standin("--layers 4 --ple-rows 1000", None),
-            Placement::default(),
-            "--gpu rtx5090 --os linux --ram 64GB",
-        ),
+        (Subject::standin("--layers 4 --ple-rows 1000", None), Placement::default(), geforce),
+        (Subject::standin("--layers 4 --ple-rows 1000", None), Placement::default(), in_f16),
+        (Subject::standin("--tier iq3_s --layers 4 --ple-rows 1000", None), Placement::default(), in_f16),
     ];
     let mut unused: Vec<_> = TUNING_ENTRIES.iter().collect();
     for (subject, placement, machine) in &cases {

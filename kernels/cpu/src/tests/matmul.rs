@@ -150,11 +150,11 @@ fn experts_join_the_residual_or_run_as_given_jobs() {
                 );
 
                 let (mut output, input) = (vec![f32::NAN; count * width], &bench.get(halves)[..count * width]);
-                cpu.run_experts(&routed, &blobs, &jobs[..3 * count], input, &mut output).unwrap();
+                cpu.run_experts(&routed, &blobs, &jobs[..3 * count], input, &mut output, &mut || ()).unwrap();
                 assert_close(&output, &sums[..count * width], tolerance, &cpu, count);
                 let stray = [ExpertJob { token: 0, expert: 5, weight: 1.0 }];
                 let fault = Fault::Index { buffer: routed.experts, index: 5, limit: 5 };
-                assert_eq!(cpu.run_experts(&routed, &blobs, &stray, input, &mut output), Err(fault));
+                assert_eq!(cpu.run_experts(&routed, &blobs, &stray, input, &mut output, &mut || ()), Err(fault));
             }
         }
     }

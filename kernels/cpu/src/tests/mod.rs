@@ -184,3 +184,21 @@ fn the_pool_runs_every_task_once_and_survives_a_panic() {
     }
     assert_eq!(counts, [300; 100]);
 }
+
+#[test]
+fn the_caller_polls_while_tasks_run_and_a_panic_there_waits_for_them() {
+    use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+    for threads in [1, 4] {
+        let (mut pool, mut counts, polled) = (Pool::new(threads).unwrap(), [0u32; 8], AtomicBool::new(false));
+        pool.for_each_polling(parts::runs(&mut counts, 1), &mut || polled.store(true, Relaxed), |_, run| {
+            while !polled.load(Relaxed) {
+                std::thread::yield_now();
+            }
+            run[0] += 1;
+        });
+        let failing = || pool.for_each_polling(parts::runs(&mut counts, 1), &mut || panic!(), |_, run| run[0] += 1);
+        assert!(std::panic::catch_unwind(std::panic::AssertUnwindSafe(failing)).is_err());
+        // Alone, the caller has nobody to wait for.
+        assert_eq!(counts, [if threads == 1 { 1 } else { 2 }; 8]);
+    }
+}

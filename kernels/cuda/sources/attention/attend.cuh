@@ -52,8 +52,9 @@ ENTRY {
     UNROLL for (u32 round = 0; round < divide_up(64 * PIECES, THREADS); ++round) {
         const u32 i = round * THREADS + thread_index(), head = i / (4 * PIECES);
         if (head < 16) {
+            const u32 component = QuarterRow::first_component(i / 4 % PIECES, i % 4);
             memory.copy_to_shared(queries + head * QUERY_ROW + i % (4 * PIECES), READY_QUERIES,
-                                  2 * (first_head * HEAD_WIDTH + 8 * i), head < heads);
+                                  2 * ((first_head + head) * HEAD_WIDTH + component), head < heads);
         }
     }
     close_copy_batch();
@@ -94,21 +95,28 @@ ENTRY {
         return CacheRow{CACHE, row_offset(entry - PAGES * BLOCK, kv_head, which)};
     };
     const auto slice_start = [&](u32 slice) { return 64 * (4 * slice + warp()); };
-    CachePiece keys[2][PIECES], values[SLICES][4][4];
+    QuarterRow keys[2];
+    CachePiece values[SLICES][4][4];
     const auto load_keys = [&](u32 first) {
         UNROLL for (u32 half = 0; half < 2; ++half) {
             const CacheRow row = row_of(first + 16 * warp() + 8 * half + g, 0);
-            UNROLL for (u32 piece = 0; piece < PIECES; ++piece) {
-                keys[half][piece].load(memory, row, 32 * piece + 8 * t);
-            }
+            keys[half].load(memory, row, t);
         }
     };
     const auto load_values = [&](u32 first) {
-        UNROLL for (u32 i = 0; i < 16; ++i) {
-            const CacheRow row = row_of(first + i / 4 * 16 + 4 * t + i % 4, 1);
+        const auto load = [&](u32 i, CacheRow row) {
             UNROLL for (u32 slice = 0; slice < SLICES; ++slice) {
                 values[slice][i / 4][i % 4].load(memory, row, min_u32(slice_start(slice) + 8 * g, HEAD_WIDTH - 8));
             }
+        };
+        // In all tiles but the last, a lane's four positions are neighbours in the cache, and need one address.
+        if ((KEPT == 0 || BLOCK % 4 == 0) && first + TILE_KEYS <= count) {
+            UNROLL for (u32 i = 0; i < 16; ++i) {
+                const CacheRow row = row_of(first + i / 4 * 16 + 4 * t, 1);
+                load(i, {row.argument, row.offset + row_offset(i % 4, 0, 0)});
+            }
+        } else {
+            UNROLL for (u32 i = 0; i < 16; ++i) load(i, row_of(first + i / 4 * 16 + 4 * t + i % 4, 1));
         }
     };
 
@@ -124,10 +132,11 @@ ENTRY {
         UNROLL for (u32 piece = 0; piece < PIECES; ++piece) {
             const Pairs upper = queries[g * QUERY_ROW + 4 * piece + t];
             const Pairs lower = queries[(g + 8) * QUERY_ROW + 4 * piece + t];
+            const CachePiece key[2] = {keys[0].piece(piece, t), keys[1].piece(piece, t)};
             UNROLL for (u32 i = 0; i < 4; i += 2) {
                 UNROLL for (u32 half = 0; half < 2; ++half) {
                     multiply_accumulate(c[half][i / 2], {upper[i], lower[i], upper[i + 1], lower[i + 1]},
-                                        keys[half][piece].pair(i), keys[half][piece].pair(i + 1));
+                                        key[half].pair(i), key[half].pair(i + 1));
                 }
             }
         }
@@ -192,16 +201,20 @@ ENTRY {
         if (SPLITS > 1 && warp() == 0 && t == 0) {
             memory.store<float>(PARTIAL_SUMS, 2 * part, Vector<float, 2>{best[row], sum});
         }
+        const auto component_of = [&](u32 i) { return slice_start(i / 4) + 16 * t + i % 4 * 4; };
+        // All are loaded ahead of the first store, which they might otherwise have to follow.
+        Floats factors[4 * SLICES];
+        UNROLL for (u32 i = 0; i < (SPLITS > 1 ? 0 : 4 * SLICES); ++i) {
+            factors[i] = output_gate(memory, head, min_u32(component_of(i), HEAD_WIDTH - 4)) * divide_roughly(1, sum);
+        }
         UNROLL for (u32 i = 0; i < 4 * SLICES; ++i) {
-            const u32 component = slice_start(i / 4) + 16 * t + i % 4 * 4;
-            if (component >= HEAD_WIDTH) continue;
+            if (HEAD_WIDTH % 256 && component_of(i) >= HEAD_WIDTH) continue;
             Floats four;
             UNROLL for (u32 j = 0; j < 4; ++j) four[j] = outputs[i / 4][i % 2 * 4 + j][2 * row + i % 4 / 2];
             if (SPLITS > 1) {
-                memory.store<float>(PARTIAL, part * HEAD_WIDTH + component, four);
+                memory.store<float>(PARTIAL, part * HEAD_WIDTH + component_of(i), four);
             } else {
-                memory.store<u16>(OUTPUT, head * HEAD_WIDTH + component,
-                                  to_halves(four * output_gate(memory, head, component) * (1 / sum)));
+                memory.store<u16>(OUTPUT, head * HEAD_WIDTH + component_of(i), to_halves(four * factors[i]));
             }
         }
     }

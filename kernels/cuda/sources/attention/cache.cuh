@@ -48,8 +48,12 @@ struct CacheRow {
 };
 
 // Eight components, kept as stored until they are needed so that the load need not be waited for.
-class CachePiece {
-  public:
+struct CachePiece {
+    using Stored = Vector<u32, CACHE_BITS / 4>;
+    Stored stored;
+    // An f16 in the low half.
+    u32 scale;
+
     DEVICE void load(Memory& memory, CacheRow row, u32 first) {
         stored = memory.load_as<Stored>(row.argument, row.offset + first * CACHE_BITS / 8);
         if constexpr (CACHE_BITS < 16) {
@@ -64,15 +68,43 @@ class CachePiece {
         } else if constexpr (CACHE_BITS == 8) {
             const u32 carried =
                 permute_bytes(stored[index / 2] ^ 0x80808080, PLUS_1024 & 0xffff, index % 2 ? 0x5352 : 0x5150);
-            return pair_multiply(pair_add(carried, MINUS_1024_AND_128), scale * 0x10001);
+            return pair_multiply(pair_add(carried, MINUS_1024_AND_128), low_twice(scale));
         } else {
             const u32 carried = lop3_and_or(stored[0] >> (4 * index), 0x000f000f, PLUS_1024);
-            return pair_multiply(pair_add(carried, MINUS_1024_AND_8), scale * 0x10001);
+            return pair_multiply(pair_add(carried, MINUS_1024_AND_8), low_twice(scale));
+        }
+    }
+};
+
+// What lane t of four holds of a row, in loads that are as wide as the row's alignment allows.
+class QuarterRow {
+    static constexpr u32 PIECES = HEAD_WIDTH / 32;
+    // So many pieces come in one load. In an int8 row those are 16 components, and the scales then take one load too.
+    static constexpr u32 TOGETHER = CACHE_BITS == 8 && HEAD_WIDTH == 256 ? 2 : 1;
+
+  public:
+    static DEVICE u32 first_component(u32 piece, u32 t) {
+        return 8 * ((piece / TOGETHER * 4 + t) * TOGETHER + piece % TOGETHER);
+    }
+
+    DEVICE void load(Memory& memory, CacheRow row, u32 t) {
+        if constexpr (TOGETHER == 1) {
+            UNROLL for (u32 i = 0; i < PIECES; ++i) pieces[i].load(memory, row, first_component(i, t));
+        } else {
+            const Pairs scales = memory.load_as<Pairs>(row.argument, row.offset + CODE_BYTES);
+            UNROLL for (u32 i = 0; i < PIECES / 2; ++i) {
+                const Pairs codes = memory.load_as<Pairs>(row.argument, row.offset + first_component(2 * i, t));
+                UNROLL for (u32 word = 0; word < 4; ++word) pieces[2 * i + word / 2].stored[word % 2] = codes[word];
+                pieces[2 * i].scale = scales[i];
+            }
         }
     }
 
+    DEVICE CachePiece piece(u32 index, u32 t) const {
+        return TOGETHER == 1 ? pieces[index]
+                             : CachePiece{pieces[index].stored, pieces[index / 2 * 2].scale >> (t / 2 * 16)};
+    }
+
   private:
-    using Stored = Vector<u32, CACHE_BITS / 4>;
-    Stored stored;
-    u32 scale;
+    CachePiece pieces[PIECES];
 };

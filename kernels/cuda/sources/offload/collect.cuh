@@ -6,7 +6,7 @@
 //            RESIDUAL        f32 [T][STREAMS][WIDTH], updated
 //            STREAM_WEIGHTS  f32 [T][STREAMS], optional: with UPDATE_SCALE, the sum's factor for each stream
 // Constants  USED, STREAMS, WIDTH, UPDATE_SCALE, DONE_AT, SUMS_AT
-// Grid       x: 512 columns, y: token. 128 threads, with four columns each.
+// Grid       x: four columns for each thread, y: token. Few blocks wait, for the reason in receive.cuh.
 // Shared     None.
 #include "math.cuh"
 

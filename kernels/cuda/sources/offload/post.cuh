@@ -1,4 +1,5 @@
-// Routes a decode step's tokens, and asks the host where each assignment is to be computed. pull.cuh gets the answer.
+// Routes a decode step's tokens, and asks the host where each assignment is to be computed. receive.cuh gets the
+// answer.
 //
 // Arguments  INPUT    f16 [T][WIDTH]
 //            MAILBOX  pinned memory, updated. At these byte offsets it has

@@ -1,39 +1,32 @@
-// Waits for the host's order for each assignment, and copies the experts that are to be pulled from host memory into
-// their slots of the expert cache. Every block reads all the orders, and takes a share of each expert.
+// Copies the experts that are to be pulled from host memory into their slots of the expert cache. Every block takes a
+// share of each.
 //
-// Arguments  MAILBOX     pinned memory, with u32 [T][USED] orders at byte ORDERS_AT
-//            CHOSEN      u32 [T][USED]: experts
-//            HOST_BLOBS  u8 [expert][EXPERT_BYTES], pinned
-//            BLOBS       u8 [slot][EXPERT_BYTES], updated
-//            SLOTS       u32 [T][USED], written: the slot, or ~0 if this GPU does not compute the assignment
-// Constants  USED, EXPERT_BYTES, ORDERS_AT, and an order's bits: ORDER_USE if the expert is in its slot, ORDER_PULL if
-//            it is to be copied there, and the mask ORDER_SLOT
+// Arguments  SLOTS, PULLS  see receive.cuh
+//            HOST_BLOBS    u8 [expert][EXPERT_BYTES], pinned
+//            BLOBS         u8 [slot][EXPERT_BYTES], updated
+// Constants  USED, EXPERT_BYTES
 // Grid       x: a grid-stride loop over an expert's bytes. The block has at least a thread for each assignment.
 // Shared     COUNT       u32: how many pulls there are
-//            PULLS       u32 [THREADS][expert, slot]
+//            LIST        u32 [THREADS][expert, slot]
 #include "math.cuh"
 
 // The link is slow to answer, so each thread keeps this many loads under way.
 constexpr u32 AHEAD = 4, PIECES = EXPERT_BYTES / 16;
 
 static_assert(COUNT_BYTES >= sizeof(u32));
-static_assert(PULLS_BYTES >= THREADS * sizeof(Vector<u32, 2>));
+static_assert(LIST_BYTES >= THREADS * sizeof(Vector<u32, 2>));
 
 ENTRY {
     Memory memory(parameters);
     u32* count = shared_at<u32>(COUNT_AT);
-    auto* pulls = shared_at<Vector<u32, 2>>(PULLS_AT);
+    auto* pulls = shared_at<Vector<u32, 2>>(LIST_AT);
     if (thread_index() == 0) *count = 0;
     sync_block();
     memory.wait();
     const u32 assignment = thread_index();
     if (assignment < memory.control.tokens * USED) {
-        const u32 expert = memory.load<u32>(CHOSEN, assignment);
-        const u32 order = memory.await_host(MAILBOX, ORDERS_AT + 4 * assignment), slot = order & ORDER_SLOT;
-        const bool here =
-            (order & (ORDER_USE | ORDER_PULL)) && memory.guard(BLOBS, slot, memory.fixed_bytes(BLOBS) / EXPERT_BYTES);
-        if (block_x() == 0) memory.store<u32>(SLOTS, assignment, here ? slot : ~0u);
-        if (here && (order & ORDER_PULL) &&
+        const u32 expert = memory.load<u32>(PULLS, assignment), slot = memory.load<u32>(SLOTS, assignment);
+        if (expert != ~0u && memory.guard(BLOBS, slot, memory.fixed_bytes(BLOBS) / EXPERT_BYTES) &&
             memory.guard(HOST_BLOBS, expert, memory.fixed_bytes(HOST_BLOBS) / EXPERT_BYTES)) {
             pulls[shared_atomic_add(count, 1)] = {expert, slot};
         }

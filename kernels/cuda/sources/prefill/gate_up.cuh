@@ -9,17 +9,21 @@
 //            BATCHES, FIRST_BATCHES, ORDER, scalars 0 and 1: see batch.cuh
 // Constants  UP_AT, and those of batch.cuh and gemm.cuh
 //            INT8        a macro: the GEMM is int8_gemm.cuh, and INPUT and OUTPUT are as in int8_rows.cuh
+//            WARPGROUPS  a macro: it is warpgroup_gemm.cuh, and they are as in interleaved_rows.cuh
 // Grid       x: WARPS tiles of 16 rows, y: batch. 4 to 8 warps, each with one tile of both matrices.
 // Shared     STAGES      see gemm.cuh
 #include "prefill/batch.cuh"
 #if INT8
 #include "prefill/int8_gemm.cuh"
+#elif WARPGROUPS
+#include "prefill/interleaved_rows.cuh"
+#include "prefill/warpgroup_gemm.cuh"
 #else
 #include "prefill/gemm.cuh"
 #endif
 
-#if INT8
-// The block's 128 outputs are one step of each token's row. They meet in shared memory, to find their scale.
+#if INT8 || WARPGROUPS
+// The block's 128 outputs are one step of each token's row. They meet in shared memory, to be scaled or reordered.
 template <class Hidden> DEVICE void store_hidden(Memory& memory, const Batch& batch, const Sums& sums, Hidden hidden) {
     // Padded against bank conflicts.
     constexpr u32 ROW_PAIRS = 64 + 4;
@@ -34,8 +38,13 @@ template <class Hidden> DEVICE void store_hidden(Memory& memory, const Batch& ba
     for (u32 first = 2 * warp(); first < batch.count; first += 2 * WARPS) {
         const u32 token = first + lane() / 16, row = batch.first + token;
         const bool wanted = token < batch.count;
-        const Pairs halves = wanted ? ((const Pairs*)(rows + token * ROW_PAIRS))[lane() % 16] : Pairs{};
-        store_int8_step(memory, OUTPUT, row * row_bytes(Gate::ROWS) + block_x() * STEP_BYTES, halves, wanted);
+        const u32 *own = rows + token * ROW_PAIRS, offset = row * row_bytes(Gate::ROWS) + block_x() * STEP_BYTES;
+#if INT8
+        store_int8_step(memory, OUTPUT, offset, wanted ? ((const Pairs*)own)[lane() % 16] : Pairs{}, wanted);
+#else
+        const Pairs halves = interleaved(lane() % 16, [&](u32 pair) { return own[pair]; });
+        if (wanted) memory.store<Pairs>(OUTPUT, offset / 16 + lane() % 16, halves);
+#endif
     }
 }
 #else

@@ -34,8 +34,9 @@ template <u32 COLUMNS, class RowOf> class Activations {
     }
 
     // Returns once the columns of this step and of LATER more are there, for the whole block.
-    template <u32 LATER = 0> DEVICE void take() {
+    template <u32 LATER = 0, bool FOR_WGMMA = false> DEVICE void take() {
         wait_for_copies<int(STAGES) - 2 - int(LATER)>();
+        if constexpr (FOR_WGMMA) publish_to_wgmma();
         sync_block();
     }
 

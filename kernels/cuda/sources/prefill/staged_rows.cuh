@@ -1,6 +1,7 @@
 // A stage in shared memory: 128 columns of TOKENS rows of f16 activations, copied by a whole block.
 // Neighbouring lanes copy neighbouring pieces of 8 columns, since L2 would otherwise send each sector twice. A group's
-// four pieces are then swizzled, so that reading meets no bank twice. Needs TOKENS.
+// four pieces are then swizzled, so that reading meets no bank twice. Needs TOKENS. With the macro WARPGROUPS,
+// the swizzle is wgmma's.
 #pragma once
 #include "tensor_cores.cuh"
 
@@ -13,7 +14,12 @@ DEVICE u32 copied_token(u32 round) { return round * ROUND_TOKENS + thread_index(
 DEVICE u32 copied_column() { return lane() % 16 * 8; }
 DEVICE u32 copied_byte() { return 2 * copied_column(); }
 DEVICE u32 swizzled_offset(u32 token, u32 group, u32 piece) {
+#if WARPGROUPS
+    // As describe_swizzled() has it, for each 8 tokens and each 64 columns.
+    return token / 8 * 2048 + group / 2 * 1024 + token % 8 * 128 + 16 * ((group % 2 * 4 + piece) ^ (token % 8));
+#else
     return 256 * token + 64 * group + 16 * (piece ^ (group / 2 * 2) ^ (token % 2));
+#endif
 }
 
 // `source(round)` is the offset of this thread's piece. Rows from `count` on become zeros, which takes no branch, so

@@ -4,18 +4,20 @@
 //            NORM_WEIGHT  f32 [STREAMS][WIDTH]
 //            OUTPUT       f16 [T][STREAMS][WIDTH], written; f32 if OUTPUT_F32
 // Constants  STREAMS, WIDTH, EPSILON, OUTPUT_F32
-// Grid       x: token and stream. The block holds one ResidualRow.
+// Grid       x: token and stream, the last first. The block holds one ResidualRow.
 // Shared     ROOM         see row.cuh
 #include "rows/row.cuh"
 
 ENTRY {
     Memory memory(parameters);
-    const ResidualRow norm_weight = ResidualRow::of(memory, NORM_WEIGHT, block_x() % STREAMS);
+    // The rows that were written last are still in L2.
+    const u32 row = blocks_x() - 1 - block_x();
+    const ResidualRow norm_weight = ResidualRow::of(memory, NORM_WEIGHT, row % STREAMS);
     memory.wait();
-    ResidualRow normalised = ResidualRow::of(memory, RESIDUAL, block_x()).rms_norm(norm_weight, EPSILON);
+    ResidualRow normalised = ResidualRow::of(memory, RESIDUAL, row).rms_norm(norm_weight, EPSILON);
     if constexpr (OUTPUT_F32) {
-        normalised.store(memory, OUTPUT, block_x());
+        normalised.store(memory, OUTPUT, row);
     } else {
-        normalised.store_halves(memory, OUTPUT, block_x());
+        normalised.store_halves(memory, OUTPUT, row);
     }
 }

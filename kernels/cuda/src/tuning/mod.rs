@@ -7,14 +7,16 @@ pub use overrides::Overrides;
 pub use table::{ENTRIES, Table};
 
 use super::Pass;
-use super::gemm::{INT8_STEP_BYTES, TRANSPOSE_BYTES};
+use super::gemm::{Format, INT8_STEP_BYTES, TRANSPOSE_BYTES};
 use super::kernel::{REGISTER_FILE, staged_codebook_bytes};
 use strata_plan::op::Shape;
 use strata_plan::{Precision, WeightType};
-use strata_quant::layout::Layout;
+use strata_quant::layout::{Layout, tiles};
 
-/// A block must hold the 128 outputs that share a scale.
-const INT8_SWIGLU_WARPS: u32 = 8;
+/// Unless they are plain f16, a block must hold all 128 outputs of a step.
+const SWIGLU_WARPS: u32 = 8;
+/// For three stages of 128 tokens, and the codebooks.
+const WGMMA_SHARED_BYTES: u32 = 128 << 10;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Tuning {
@@ -25,6 +27,7 @@ pub struct Tuning {
     pub multiprocessors: u32,
     pub threads_per_multiprocessor: u32,
     allows_int8: bool,
+    allows_wgmma: bool,
     shared_bytes: u32,
 }
 
@@ -46,12 +49,15 @@ pub struct GemmConfig {
     pub registers: u32,
     /// It has a stage and the registers to spare for what `prefill/gemm.cuh` calls `WAITS_MIDWAY`.
     pub can_wait_midway: bool,
-    pub is_int8: bool,
+    pub format: Format,
+    /// At the end, its stages hold the block's results as padded rows of f16.
+    pub scatters: bool,
 }
 
 impl GemmConfig {
     pub fn stage_bytes(self) -> u32 {
-        self.stages * self.tokens * if self.is_int8 { INT8_STEP_BYTES } else { 256 }
+        let step_bytes = if self.format == Format::Int8 { INT8_STEP_BYTES } else { 256 };
+        self.tokens * (self.stages * step_bytes).max(if self.scatters { 64 * self.warps + 16 } else { 0 })
     }
 }
 
@@ -94,6 +100,9 @@ impl Tuning {
             multiprocessors: device.multiprocessors,
             threads_per_multiprocessor,
             allows_int8: pass.prefill && pass.precision == Precision::Fast && mma_depth > 0,
+            allows_wgmma: pass.prefill
+                && (device.arch, device.cubin_arch) == (90, 90)
+                && device.shared_bytes_per_block >= WGMMA_SHARED_BYTES,
             shared_bytes: device.shared_bytes_per_block,
         }
     }
@@ -128,19 +137,39 @@ impl Tuning {
         if self.async_copy && bytes <= self.shared_bytes / self.table.gemv_staged_blocks { bytes } else { 0 }
     }
 
-    /// Whether the GEMMs with these matrices may take their activations in int8. One with few rows has nothing to gain.
-    pub fn uses_int8(&self, shapes: &[Shape]) -> bool {
+    /// In which the GEMMs with these matrices take their activations. One with few rows has nothing to gain.
+    pub fn format(&self, shapes: &[Shape]) -> Format {
         use WeightType::*;
         let suits = |shape: &Shape| !is_float(shape) && !matches!(shape.format, Q2_K | IQ1_S | IQ1_M);
-        self.allows_int8 && self.table.int8_gemms == 1 && shapes.iter().all(|shape| suits(shape) && shape.rows >= 64)
+        match self.allows_int8 && self.table.int8_gemms == 1 {
+            true if shapes.iter().all(|shape| suits(shape) && shape.rows >= 64) => Format::Int8,
+            _ => self.f16_format(shapes),
+        }
     }
 
-    pub fn int8_linear(&self, shape: Shape) -> GemmConfig {
-        self.int8_gemm(&[shape], self.table.int8_warps)
+    /// The same for GEMMs that must not round their activations.
+    pub fn f16_format(&self, shapes: &[Shape]) -> Format {
+        let suits = |shape: &Shape| shape.columns.is_multiple_of(128) && shape.rows >= 128;
+        match self.allows_wgmma && self.has_room_for_large_gemm(shapes) && shapes.iter().all(suits) {
+            true => Format::Interleaved,
+            false => Format::F16,
+        }
     }
 
-    pub fn int8_swiglu(&self, shapes: &[Shape]) -> GemmConfig {
-        self.int8_gemm(shapes, INT8_SWIGLU_WARPS)
+    pub fn linear_gemm(&self, format: Format, shape: Shape) -> GemmConfig {
+        match format {
+            Format::F16 => self.dense_gemm(&[shape], tiles(shape).div_ceil(2)),
+            Format::Interleaved => self.warpgroup_gemm(&[shape], self.table.wgmma_warps),
+            Format::Int8 => self.int8_gemm(&[shape], self.table.int8_warps),
+        }
+    }
+
+    pub fn swiglu_gemm(&self, format: Format, shapes: [Shape; 2]) -> GemmConfig {
+        match format {
+            Format::F16 => self.dense_gemm(&shapes, tiles(shapes[0])),
+            Format::Interleaved => self.warpgroup_gemm(&shapes, SWIGLU_WARPS),
+            Format::Int8 => self.int8_gemm(&shapes, SWIGLU_WARPS),
+        }
     }
 
     pub fn dense_gemm(&self, shapes: &[Shape], warps_wanted: u32) -> GemmConfig {
@@ -151,6 +180,11 @@ impl Tuning {
             return self.gemm(shapes, table.large_gemm_warps, tokens, table.large_gemm_registers);
         }
         self.small_gemm(shapes, warps_wanted.clamp(4, table.small_gemm_warps), table.small_gemm_tokens)
+    }
+
+    fn warpgroup_gemm(&self, shapes: &[Shape], warps: u32) -> GemmConfig {
+        let config = self.gemm(shapes, warps, self.table.wgmma_tokens, 255);
+        GemmConfig { stages: config.stages.max(3), format: Format::Interleaved, ..config }
     }
 
     fn has_room_for_large_gemm(&self, shapes: &[Shape]) -> bool {
@@ -173,19 +207,21 @@ impl Tuning {
     /// For the gate and up matrices, and for the down matrix. Both take the same batches.
     pub fn expert_gemms(&self, [gate, up, down]: [Shape; 3]) -> [GemmConfig; 2] {
         let table = &self.table;
-        if self.uses_int8(&[gate, up, down]) {
-            return [self.int8_swiglu(&[gate, up]), self.int8_linear(down)];
-        }
+        let format = self.format(&[gate, up, down]);
         let is_large = staged_codebook_bytes(gate.format) > 0 && self.has_room_for_large_gemm(&[gate, up, down]);
-        [&[gate, up][..], &[down]].map(|shapes| match is_large {
-            true => {
-                self.gemm(shapes, table.codebook_gemm_warps, table.codebook_gemm_tokens, table.large_gemm_registers)
-            }
-            false => self.small_gemm(shapes, table.expert_gemm_warps, table.expert_gemm_tokens),
-        })
+        let [first, second] = match format {
+            Format::F16 => [&[gate, up][..], &[down]].map(|shapes| match is_large {
+                true => {
+                    self.gemm(shapes, table.codebook_gemm_warps, table.codebook_gemm_tokens, table.large_gemm_registers)
+                }
+                false => self.small_gemm(shapes, table.expert_gemm_warps, table.expert_gemm_tokens),
+            }),
+            _ => [self.swiglu_gemm(format, [gate, up]), self.linear_gemm(format, down)],
+        };
+        [first, GemmConfig { scatters: true, ..second }]
     }
 
-    /// For a matrix of few rows and many columns: all rows in one block where they fit, so that the input is read once.
+    /// For a matrix of few rows and many columns, in blocks of equal size.
     pub fn flat_gemm(&self, shapes: &[Shape], warps_wanted: u32) -> GemmConfig {
         let (most, tokens) = (self.table.hyper_gemm_warps, self.table.hyper_gemm_tokens);
         self.gemm(shapes, warps_wanted.div_ceil(warps_wanted.div_ceil(most)).max(4), tokens, 255)
@@ -213,7 +249,7 @@ impl Tuning {
         let stages =
             ((self.shared_bytes / blocks).saturating_sub(tables) / (256 * tokens)).clamp(2, self.table.gemm_stages);
         let can_wait_midway = stages > 2 && !shapes.iter().any(is_float);
-        GemmConfig { warps, tokens, stages, registers, can_wait_midway, is_int8: false }
+        GemmConfig { warps, tokens, stages, registers, can_wait_midway, format: Format::F16, scatters: false }
     }
 
     fn int8_gemm(&self, shapes: &[Shape], warps: u32) -> GemmConfig {
@@ -222,7 +258,7 @@ impl Tuning {
         let tables = shapes.iter().map(|shape| staged_codebook_bytes(shape.format)).sum::<u32>() + 2048;
         let room = (self.shared_bytes / blocks).saturating_sub(tables + warps * TRANSPOSE_BYTES);
         let stages = (room / (INT8_STEP_BYTES * tokens)).clamp(2, self.table.gemm_stages);
-        GemmConfig { warps, tokens, stages, registers, can_wait_midway: false, is_int8: true }
+        GemmConfig { warps, tokens, stages, registers, can_wait_midway: false, format: Format::Int8, scatters: false }
     }
 }
 

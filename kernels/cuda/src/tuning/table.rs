@@ -76,6 +76,11 @@ table! {
     narrow_gemm_registers: 128 in REGISTERS,
     wide_gemm_registers: 168 in REGISTERS,
 
+    // Prefill GEMMs with wgmma.
+    wgmma_tokens: 128 in OneOf(&[64, 128]),
+    /// Of a linear layer.
+    wgmma_warps: 8 in OneOf(&[4, 8]),
+
     // Prefill GEMMs in int8.
     /// Whether `--precision fast` takes them.
     int8_gemms: 0 in range(0, 1),
@@ -99,7 +104,7 @@ table! {
     combine_threads: 256 in THREADS,
     /// Together they keep several times more bytes under way than the fastest link needs.
     pull_blocks: 24 in range(1, 1024),
-    collect_threads: 128 in THREADS,
+    collect_threads: 640 in THREADS,
 
     // Hyper-connections.
     /// In a decode step: the most on one slice of a stream.
@@ -109,8 +114,8 @@ table! {
     hyper_up_warps: 16 in range(8, 32),
     hyper_up_extra_registers: 8 in EXTRA_REGISTERS,
     /// In a prefill chunk: the most in a block of the down projection.
-    hyper_gemm_warps: 12 in GEMM_WARPS,
-    hyper_gemm_tokens: 64 in GEMM_TOKENS,
+    hyper_gemm_warps: 4 in GEMM_WARPS,
+    hyper_gemm_tokens: 96 in GEMM_TOKENS,
     hyper_gate_warps: 8 in OneOf(&[8, 16]),
     /// A block's share of a chunk: enough to repay dequantising its weights, and little enough to fill a GPU evenly.
     hyper_gate_run_tokens: 512 in Steps { least: 64, most: 8192, step: 64 },
@@ -182,9 +187,11 @@ impl Table {
                 narrow_flash_row_tiles: 1,
                 ..DEFAULTS
             },
+            // Turing's shared memory holds only one block.
+            75..80 => Self { hyper_gemm_warps: 12, hyper_gemm_tokens: 64, ..DEFAULTS },
             // These have the shared memory for more and smaller blocks, which do not all wait at once.
             90..120 => Self { large_gemm_warps: 4, expert_gemm_warps: 4, narrow_gemm_registers: 168, ..DEFAULTS },
-            _ => DEFAULTS,
+            _ => Self { expert_gemm_warps: 4, narrow_gemm_registers: 168, ..DEFAULTS },
         }
     }
 }
