@@ -197,6 +197,10 @@ impl Kernel {
         self.name.ends_with("_int8")
     }
 
+    pub fn uses_wgmma(&self) -> bool {
+        self.variant.starts_with("wgmma")
+    }
+
     /// What each block takes.
     pub fn shared_bytes(&self) -> u64 {
         u64::from(self.resources.static_shared_bytes) + u64::from(self.dynamic_shared_bytes)

@@ -5,7 +5,7 @@ use strata_plan::{Cpu, Os, Target};
 
 /// Two channels of DDR5.
 const DESKTOP: (u32, f64) = (6, 60e9);
-const SERVER: (u32, f64) = (16, 90e9);
+const SERVER: (u32, f64) = (16, 100e9);
 
 #[derive(Clone, Debug)]
 pub struct Hardware {

@@ -10,38 +10,30 @@ use strata_plan::{Cpu, Os};
 
 const RESIDENT: &str = "--gpu h100 --ram 128GB --ctx 256k --kv f16 --chunk 8192";
 const IN_11_GIB: &str = "--gpu h100:11GiB --ram 128GB --ctx 33280 --kv int8 --kv-resident 33280 --chunk 8192";
-const IN_6_GIB: &str = "--gpu h100:6.5GiB --ram 128GB --ctx 32k --kv int8 --kv-resident 32k --chunk 2048";
+const IN_6_GIB: &str = "--gpu h100:6.5GiB --ram 128GB --ctx 32k";
 const DESKTOP: &str = "--gpu rtx5070 --ram 64GB --ctx 128k --kv int8 --cubin-arch sm_90";
 
 /// The H100's multiprocessors and the Xeon's threads that a run had.
 type Share = (u32, u32, Cpu);
 const ALL: Share = (132, 16, Cpu::X86_64V4);
-const SIX_THREADS: Share = (132, 6, Cpu::X86_64V3);
 const AS_A_DESKTOP: Share = (48, 6, Cpu::X86_64V3);
 
 /// The file, the plan, the machine, and the speeds of decode and prefill.
 #[rustfmt::skip]
-const RUNS: [(&str, [&str; 2], Share, f64, f64); 22] = [
-    ("q2_0", [RESIDENT, ""], ALL, 374.0, 18_250.0),
-    ("q2_0", [RESIDENT, ""], (48, 16, Cpu::X86_64V4), 226.0, 7777.0),
-    ("q2_0", [RESIDENT, ""], (28, 16, Cpu::X86_64V4), 152.0, 4656.0),
-    ("iq3_xxs", [RESIDENT, ""], ALL, 313.0, 16_725.0),
-    ("iq3_s", [RESIDENT, ""], ALL, 301.0, 16_458.0),
-    ("q2_0", [IN_11_GIB, ""], ALL, 162.0, 14_058.0),
-    ("q2_0", [IN_11_GIB, ""], ALL, 168.0, 14_550.0),
-    ("q2_0", [IN_11_GIB, ""], SIX_THREADS, 154.0, 13_970.0),
-    ("iq3_xxs", [IN_11_GIB, ""], ALL, 106.0, 8647.0),
-    ("iq3_xxs", [IN_11_GIB, ""], ALL, 111.0, 10_730.0),
-    ("iq3_xxs", [IN_11_GIB, ""], SIX_THREADS, 99.0, 10_170.0),
-    ("iq3_s", [IN_11_GIB, ""], ALL, 88.0, 7427.0),
-    ("iq3_s", [IN_11_GIB, ""], ALL, 82.1, 7347.0),
-    ("iq3_s", [IN_6_GIB, ""], ALL, 61.4, 1909.0),
-    ("q2_0", [DESKTOP, "--kv-resident 128k --chunk 8192"], AS_A_DESKTOP, 105.0, 7364.0),
-    ("iq3_s", [DESKTOP, "--kv-resident 128k --chunk 4096"], AS_A_DESKTOP, 59.0, 3781.0),
-    ("iq3_s", [DESKTOP, "--kv-resident 16k --chunk 8192"], AS_A_DESKTOP, 64.0, 5774.0),
-    ("iq3_s", [DESKTOP, "--kv-resident 32k --chunk 8192"], AS_A_DESKTOP, 60.5, 5708.0),
-    ("iq3_s", [DESKTOP, ""], AS_A_DESKTOP, 66.6, 6353.0),
-    ("q2_0", [DESKTOP, ""], AS_A_DESKTOP, 119.0, 6989.0),
+const RUNS: &[(&str, [&str; 2], Share, f64, f64)] = &[
+    ("q2_0", [RESIDENT, ""], ALL, 367.0, 22_349.0),
+    ("q2_0", [RESIDENT, ""], (48, 16, Cpu::X86_64V4), 225.0, 9941.0),
+    ("q2_0", [RESIDENT, ""], (28, 16, Cpu::X86_64V4), 150.0, 6185.0),
+    ("iq3_xxs", [RESIDENT, ""], ALL, 309.0, 21_108.0),
+    ("iq3_s", [RESIDENT, ""], ALL, 300.0, 20_786.0),
+    ("q2_0", [IN_11_GIB, ""], ALL, 190.0, 14_268.0),
+    ("q2_0", [IN_11_GIB, ""], ALL, 185.0, 14_140.0),
+    ("iq3_xxs", [IN_11_GIB, ""], ALL, 147.0, 12_416.0),
+    ("iq3_s", [IN_11_GIB, ""], ALL, 132.0, 11_219.0),
+    ("iq3_s", [IN_11_GIB, ""], ALL, 116.0, 10_287.0),
+    ("iq3_s", [IN_6_GIB, ""], ALL, 99.5, 6354.0),
+    ("iq3_s", [DESKTOP, ""], AS_A_DESKTOP, 84.6, 6798.0),
+    ("q2_0", [DESKTOP, "--sequences 2"], AS_A_DESKTOP, 150.0, 7547.0),
     ("granite", ["--gpu none --ram 128GB", "--ctx 512"], ALL, 130.0, 2100.0),
     ("granite", ["--gpu none --ram 128GB", "--ctx 4096"], ALL, 94.0, 1360.0),
 ];
@@ -88,14 +80,15 @@ fn estimate(report: &serde_json::Value) -> Estimate {
 #[test]
 #[ignore = "slow, and needs numpy and the model"]
 fn every_measured_run_is_within_15_percent() {
-    let mut subjects = BTreeMap::new();
-    for (file, plan, share, decode, prefill) in RUNS {
+    let (mut subjects, mut worst) = (BTreeMap::new(), 0.0);
+    for &(file, plan, share, decode, prefill) in RUNS {
         let subject = subjects.entry(file).or_insert_with(|| subject(file));
         let found = model_on_the_h100(subject, plan, share).estimate();
         let errors = [found.decode / decode - 1.0, found.prefill / prefill - 1.0].map(|error| 100.0 * error);
         println!("{file} {plan:?} {share:?}: {:?}, off by {errors:+.0?}%", found.rounded());
-        assert!(errors.iter().all(|error| error.abs() <= 15.0));
+        worst = errors.into_iter().map(f64::abs).fold(worst, f64::max);
     }
+    assert!(worst <= 15.0);
 }
 
 /// Another engine's figures can show only that the estimate is of the right order.

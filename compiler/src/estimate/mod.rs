@@ -139,11 +139,13 @@ impl CostModel {
             let (total, mut streaming) = (self.expert_bytes(share).max(1.0), 0.0);
             let hits = expected_hit_rate(held.in_decode / total);
             let all_hits = peer.map_or(hits, |(_, more)| expected_hit_rate((held.in_decode + more.in_decode) / total));
-            for experts in layers.iter().filter_map(|layer| layer.experts).filter(|_| offloads) {
+            for layer in layers.iter().filter(|_| offloads) {
+                let Some(experts) = layer.experts else { continue };
                 let (used_bytes, on_peer) = (experts.used * experts.bytes_each, all_hits - hits);
                 let asks_peer = (1.0 - (1.0 - on_peer).powf(experts.used)) * host.crossing_seconds();
                 let peer_seconds = peer.map_or(0.0, |(peer, _)| asks_peer + peer.reading_seconds(on_peer * used_bytes));
-                token += host.miss_seconds(&experts, 1.0 - all_hits, gpu).max(peer_seconds);
+                let on_gpu = gpu.decode_seconds(&layer.decode);
+                token += host.miss_seconds(&experts, 1.0 - all_hits, gpu, on_gpu).max(peer_seconds);
 
                 let chosen = 1.0 - (1.0 - experts.used / experts.count).powf(self.chunk);
                 let missing = chosen * all_bytes(experts) * (1.0 - held.in_prefill / total).clamp(0.0, 1.0);

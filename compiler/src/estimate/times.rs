@@ -1,7 +1,7 @@
 //! How long work takes on a GPU or a CPU. The constants are fitted to the runs in `measured.rs`, unless they say otherwise.
 
 use super::hardware::{Gpu, Host};
-use super::work::{Experts, Kernel, Run};
+use super::work::{Experts, Instruction, Kernel, Run};
 use strata_plan::{Cpu, Os, Place};
 
 /// For a launch to start and end. What one adds without programmatic dependent launch was measured on its own.
@@ -18,6 +18,7 @@ const INT8_SPEEDUP: f64 = 4.0;
 const MULTIPROCESSOR_BYTES: f64 = 1.2e11;
 const GEMV_FLOPS: f64 = 1.17e11;
 const GEMM_FLOPS: f64 = 2.7e12;
+const WGMMA_FLOPS: f64 = 4.3e12;
 const INT8_GEMM_FLOPS: f64 = 1.9e12;
 const ATTENTION_FLOPS: f64 = 5.5e11;
 
@@ -31,8 +32,10 @@ const CPU_PLAN_SHARE: f64 = 0.7;
 
 /// For a layer to ask the host about its experts.
 const SERVING_SECONDS: f64 = 3e-6;
-/// The CPU and the link take whole experts, so a layer with misses takes as long as this many more.
-const UNEVEN_EXPERTS: f64 = 1.7;
+/// What a layer with misses takes besides their bytes, since the CPU and the link start late and take whole experts.
+const MISSING_SECONDS: f64 = 10e-6;
+/// Of the experts that a chunk lacks, the CPU computes the least used. This share crosses the link.
+const STREAMED_SHARE: f64 = 0.85;
 /// Assumed: a common NVMe drive, read in pieces the size of an expert.
 pub const DISK_BYTES_PER_SECOND: f64 = 2e9;
 
@@ -45,7 +48,11 @@ impl Gpu {
     pub(super) fn prefill_seconds(&self, run: &Run) -> f64 {
         let in_f16 = (TENSOR_SHARE * self.tensor_rate).min(GEMM_FLOPS);
         let in_int8 = (TENSOR_SHARE * INT8_SPEEDUP * self.tensor_rate).min(INT8_GEMM_FLOPS);
-        let kernel = |kernel: &Kernel| self.kernel_seconds(kernel, if kernel.in_int8 { in_int8 } else { in_f16 });
+        let kernel = |kernel: &Kernel| match kernel.instruction {
+            Instruction::F16 => self.kernel_seconds(kernel, in_f16),
+            Instruction::Int8 => self.kernel_seconds(kernel, in_int8),
+            Instruction::Wgmma => self.kernel_seconds(kernel, WGMMA_FLOPS),
+        };
         run.kernels.iter().map(kernel).sum::<f64>() + self.attention_seconds(run)
     }
 
@@ -81,18 +88,22 @@ impl Host {
         run.on_cpu.iter().map(kernel).sum::<f64>() + run.cpu_attention_flops / (CORE_ATTENTION_FLOPS * self.power())
     }
 
-    /// For one token's experts in one layer, of which the share `missing` is on no GPU.
-    pub(super) fn miss_seconds(&self, experts: &Experts, missing: f64, gpu: &Gpu) -> f64 {
+    /// For one token's experts in one layer, of which the share `missing` is on no GPU. The GPU spends `computing`
+    /// seconds on the layer.
+    pub(super) fn miss_seconds(&self, experts: &Experts, missing: f64, gpu: &Gpu, computing: f64) -> f64 {
         let pulling = if matches!(experts.home, Place::Host | Place::Mapped { .. }) { 0.0 } else { gpu.link };
+        let (bytes, in_time) = (missing * experts.used * experts.bytes_each, computing * pulling);
+        // Misses come unevenly and some are not foreseen, so a prefetch never hides all of them, nor fills the link.
+        let prefetched = bytes * in_time / (bytes + in_time).max(1.0);
         let rate = (self.weight_rate(experts.codebook_share) + pulling).min(self.bandwidth);
-        let uneven = UNEVEN_EXPERTS * (1.0 - (1.0 - missing).powf(experts.used));
-        SERVING_SECONDS + (missing * experts.used + uneven) * experts.bytes_each / rate
+        let has_misses = 1.0 - (1.0 - missing).powf(experts.used);
+        SERVING_SECONDS + has_misses * MISSING_SECONDS + (bytes - prefetched) / rate
     }
 
     /// For bytes that a chunk brings to a GPU. Those that are not pinned cross the RAM three times.
     pub(super) fn streaming_seconds(&self, bytes: f64, home: Place, gpu: &Gpu) -> f64 {
         let passes = if matches!(home, Place::Host | Place::Mapped { .. }) { 3.0 } else { 1.0 };
-        bytes / gpu.link.min(self.bandwidth / passes)
+        STREAMED_SHARE * bytes / gpu.link.min(self.bandwidth / passes)
     }
 
     /// Assumed: for the host to start work on another GPU and learn that it has ended.

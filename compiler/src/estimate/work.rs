@@ -32,9 +32,17 @@ pub(super) struct Kernel {
     pub bytes: f64,
     pub flops: f64,
     pub dependent: bool,
-    pub in_int8: bool,
+    pub instruction: Instruction,
     /// On the CPU, the share of its weights that are looked up in a codebook, which is slow.
     pub codebook_share: f64,
+}
+
+/// What a GEMM multiplies with.
+#[derive(Clone, Copy)]
+pub(super) enum Instruction {
+    F16,
+    Int8,
+    Wgmma,
 }
 
 #[derive(Clone, Copy)]
@@ -95,8 +103,12 @@ fn kernel(plan: &Plan, program: &Program, step: &Step, position: u32, tokens: u3
             let reach: u64 = step.accesses.iter().map(|access| access.extent.at(position, tokens)).sum();
             let bytes = launch.traffic.at(position, tokens).min(2 * reach) as f64;
             let flops = launch.flops_per_token as f64 * f64::from(tokens);
-            let in_int8 = plan.kernels[launch.kernel as usize].multiplies_int8();
-            Some(Kernel { bytes, flops, dependent: launch.dependent, in_int8, codebook_share: 0.0 })
+            let instruction = match &plan.kernels[launch.kernel as usize] {
+                kernel if kernel.multiplies_int8() => Instruction::Int8,
+                kernel if kernel.uses_wgmma() => Instruction::Wgmma,
+                _ => Instruction::F16,
+            };
+            Some(Kernel { bytes, flops, dependent: launch.dependent, instruction, codebook_share: 0.0 })
         }
         Action::Host => {
             let matrices = matrices(&program.operations[step.operation? as usize].op);
@@ -113,7 +125,7 @@ fn kernel(plan: &Plan, program: &Program, step: &Step, position: u32, tokens: u3
                 bytes: bytes as f64,
                 flops,
                 dependent: false,
-                in_int8: false,
+                instruction: Instruction::F16,
                 codebook_share: codebook_share(&matrices),
             })
         }

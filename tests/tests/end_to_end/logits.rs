@@ -86,7 +86,7 @@ fn turing_on_the_emulator() {
 #[ignore = "slow"]
 fn hopper_on_the_emulator() {
     let plan = check("--gpu h100 --checked --precision float", "float", 150, &[150]).plan();
-    assert!(plan.kernels.iter().any(|kernel| kernel.variant.contains("wgmma")));
+    assert!(plan.kernels.iter().any(Kernel::uses_wgmma));
 }
 
 #[test]

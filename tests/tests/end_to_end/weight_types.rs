@@ -79,9 +79,7 @@ fn experts_run_in_wgmma_on_the_emulator() {
     let build = |machine: &str| Built::new(&model, &format!("{machine} --ctx 160 --chunk 150"));
     let (tokens, built) = (Vec::from_iter((0..150).map(|index| index * 5)), build("--gpu h100 --checked"));
     let kernels = &built.plan().kernels;
-    assert!(
-        kernels.iter().filter(|each| each.name.starts_with("chunk_experts")).all(|each| each.variant.contains("wgmma"))
-    );
+    assert!(kernels.iter().filter(|each| each.name.starts_with("chunk_experts")).all(|each| each.uses_wgmma()));
     let (expected, tolerances) = (build(FLOAT).score(&tokens, ""), &MANIFEST["tolerances"]["float"]);
     built.score(&tokens, "--skip-checks").assert_near(&expected, tolerances, "wgmma");
 }
