@@ -36,7 +36,7 @@ pub fn copiers(plan: &Plan, gpus: &Gpus, threads: usize) -> Result<BTreeMap<u32,
 }
 
 pub struct Copier {
-    /// For the caller's own copies in a decode step, which cannot wait for a thread to wake.
+    /// For the caller's own copies: a decode step's, which cannot wait for a thread to wake, and a chunk's from slots.
     pub prefetching: GpuStream,
     orders: Option<Sender<Order>>,
     spare_events: Vec<Event>,

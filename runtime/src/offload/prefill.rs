@@ -70,9 +70,14 @@ impl Offload {
             // The staging buffer's bytes have had other uses until now.
             free: copier.mark(gpu_stream)?,
             deliveries: Vec::new(),
+            gathered: Vec::new(),
+            gathered_by: None,
         };
         match &layer.needed {
-            Some(needed) => fetch.start(layer, copier, |expert| needed[expert as usize]),
+            Some(needed) => {
+                fetch.start(layer, copier, |expert| needed[expert as usize]);
+                fetch.gather_early(layer, copier, |expert| needed[expert as usize])?;
+            }
             None => {
                 let expected = layer.table.expected(layer.picks_per_token * run.control().tokens);
                 let missing = fetch.experts.clone().filter(|&expert| layer.table.slot_of(expert).is_none());
@@ -82,6 +87,7 @@ impl Offload {
                 likeliest.truncate(if self.link_share.is_some() { 0 } else { layer.costs.pulls_within(IDLE_SECONDS) });
                 let is_wanted = |expert| expected(expert) >= PICKS_WORTH_FETCHING_AHEAD || likeliest.contains(&expert);
                 fetch.start(layer, copier, is_wanted);
+                fetch.gather_early(layer, copier, is_wanted)?;
             }
         }
         layer.fetches.push_back(fetch);
@@ -125,7 +131,11 @@ impl Offload {
             // The kernel that hands over the inputs is just ahead.
             gpu_stream.finish()?;
         }
-        layer.gather_hits(gpu_stream, &fetch)?;
+        let needed = layer.needed.as_deref().expect("the layer has routed");
+        fetch.gather(layer, gpu_stream, |expert| needed[expert as usize])?;
+        if let Some(event) = fetch.gathered_by {
+            gpu_stream.enter()?.wait(gpu_stream.stream, event)?;
+        }
         if let Some(mut share) = layer.cpu_share.take() {
             let routed = routed(&resources.plan.programs[run.program()], step);
             while share.has_work() && (is_last || fetch.under_way() > 0) {
@@ -135,7 +145,8 @@ impl Offload {
         }
         layer.needed.take_if(|_| is_last);
         fetch.deliveries.into_iter().try_for_each(|(_, delivery)| delivery.wait())?;
-        self.copiers.get_mut(&layer.device).expect("every GPU with slots has one").recycle(fetch.free);
+        let copier = self.copiers.get_mut(&layer.device).expect("every GPU with slots has one");
+        fetch.gathered_by.into_iter().chain([fetch.free]).for_each(|event| copier.recycle(event));
         Ok(())
     }
 
@@ -162,6 +173,9 @@ pub struct Fetch {
     free: Event,
     /// Each with its experts, in order: first the likely ones, and after the routing the rest.
     deliveries: Vec<(Vec<u32>, Delivery)>,
+    /// Those that have been ordered from slots, and the end of their copies beside the step's own queue.
+    gathered: Vec<u32>,
+    gathered_by: Option<Event>,
 }
 
 impl Fetch {
@@ -192,6 +206,31 @@ impl Fetch {
             self.deliveries.push((missing, delivery));
         }
     }
+
+    /// Copies the wanted experts that are in slots, while the GPU computes.
+    fn gather_early(&mut self, layer: &Layer, copier: &mut Copier, is_wanted: impl Fn(u32) -> bool) -> Result<()> {
+        if self.experts.clone().any(|expert| is_wanted(expert) && layer.table.slot_of(expert).is_some()) {
+            let beside = copier.prefetching.clone();
+            beside.enter()?.wait(beside.stream, self.free)?;
+            self.gather(layer, &beside, is_wanted)?;
+            self.gathered_by = Some(copier.mark(&beside)?);
+        }
+        Ok(())
+    }
+
+    /// `gpu_stream` must be past the event that frees the staging buffer.
+    fn gather(&mut self, layer: &Layer, gpu_stream: &GpuStream, is_wanted: impl Fn(u32) -> bool) -> Result<()> {
+        let driver = gpu_stream.enter()?;
+        for expert in self.experts.clone().filter(|&expert| is_wanted(expert)) {
+            let Some(slot) = layer.table.slot_of(expert).filter(|_| !self.gathered.contains(&expert)) else { continue };
+            let transfer =
+                layer.item(layer.slots, slot).transfer_to(layer.item(self.staging, expert - self.experts.start));
+            // SAFETY: no scratch of this run covers a slot that is full, and the staging buffer is this fetch's.
+            unsafe { driver.copy(gpu_stream.stream, transfer.expect("both are on the GPU"), layer.expert_bytes) }?;
+            self.gathered.push(expert);
+        }
+        Ok(())
+    }
 }
 
 impl Layer {
@@ -200,18 +239,5 @@ impl Layer {
         let mut fetches = std::mem::take(&mut self.fetches);
         fetches.iter_mut().for_each(|fetch| fetch.start(self, copier, |expert| counts[expert as usize] > 0));
         (self.fetches, self.needed) = (fetches, Some(counts.iter().map(|&count| count > 0).collect()));
-    }
-
-    /// Has the step's own queue copy the needed experts that are in slots.
-    fn gather_hits(&self, gpu_stream: &GpuStream, fetch: &Fetch) -> Result<()> {
-        let (driver, needed) = (gpu_stream.enter()?, self.needed.as_deref().expect("the layer has routed"));
-        for expert in fetch.experts.clone().filter(|&expert| needed[expert as usize]) {
-            let Some(slot) = self.table.slot_of(expert) else { continue };
-            let transfer =
-                self.item(self.slots, slot).transfer_to(self.item(fetch.staging, expert - fetch.experts.start));
-            // SAFETY: no scratch of this run covers a slot that is full, and the copy has the step's place in its queue.
-            unsafe { driver.copy(gpu_stream.stream, transfer.expect("both are on the GPU"), self.expert_bytes) }?;
-        }
-        Ok(())
     }
 }
