@@ -10,6 +10,8 @@ use strata_plan::{BufferId, Count, Device, Extent, Mode};
 
 /// As in `attention/attended.cuh`.
 const TILE_KEYS: u32 = 64;
+/// What every card's shared memory has to spare beside FlashAttention's tiles.
+const MOST_MASK_BYTES: u32 = 16 << 10;
 
 impl Lower for Attention {
     fn lower(&self, lowering: &mut Lowering) -> Calls {
@@ -35,14 +37,30 @@ impl Lower for Attention {
         if let Some((selection, indexer, ready)) = indexed {
             calls.extend(select(lowering, selection, indexer, ready)?);
         }
-        if indexed.is_none() && lowering.pass.prefill {
-            calls.extend(attend_causally(lowering, self, queries, ready)?);
-            return Ok(calls);
-        }
         let source = paging::bring(lowering, self, &mut calls)?;
-        calls.extend(attend(lowering, self, queries, ready, source)?);
+        let causal = causal_positions(lowering, self, queries);
+        if causal > 0 {
+            calls.extend(attend_causally(lowering, self, queries, ready, source, causal)?);
+        }
+        if causal < lowering.pass.context {
+            calls.extend(attend(lowering, self, queries, ready, source, causal)?);
+        }
         Ok(calls)
     }
+}
+
+/// How many of a sequence's first positions FlashAttention takes.
+fn causal_positions(lowering: &Lowering, op: &Attention, queries: &Queries) -> u32 {
+    let Some(masked) = op.half_selected_depth().filter(|_| lowering.pass.prefill) else {
+        return if lowering.pass.prefill { lowering.pass.context } else { 0 };
+    };
+    let has_whole_blocks_in_a_word = op.indexer.as_ref().is_some_and(|indexer| 32u32.is_multiple_of(indexer.block));
+    if has_whole_blocks_in_a_word && mask_bytes(lowering, op, queries, masked) <= MOST_MASK_BYTES { masked } else { 0 }
+}
+
+fn mask_bytes(lowering: &Lowering, op: &Attention, queries: &Queries, positions: u32) -> u32 {
+    let rows = lowering.tuning.table.flash(op.head_width).rows();
+    (4 * (rows.div_ceil(queries.heads / op.kv_heads) + 1)).saturating_mul(positions.div_ceil(32) | 1)
 }
 
 fn sizes<'a>(kernel: Kernel<'a>, op: &Attention) -> Kernel<'a> {
@@ -196,19 +214,39 @@ fn seconds_token_by_token(op: &Attention, queries: &Queries, device: &Device, co
     watchdog::seconds(device, reads * f64::from(flops), reads * f64::from(bytes))
 }
 
-/// A prefill chunk that attends to every position.
-fn attend_causally(lowering: &Lowering, op: &Attention, queries: &Queries, ready: BufferId) -> Calls {
-    let flash = flash(op, queries, lowering.pass.context);
+/// A prefill chunk's tokens before position `end`, which read every earlier one.
+fn attend_causally(
+    lowering: &Lowering,
+    op: &Attention,
+    queries: &Queries,
+    ready: BufferId,
+    source: Source,
+    end: u32,
+) -> Calls {
+    let flash = flash(op, queries, end.min(lowering.pass.context));
+    let (masked, mask_bytes) = source.list.map_or((0, 0), |_| (end, mask_bytes(lowering, op, queries, end)));
     let kernel = sizes(flash.kernel(lowering, "attend_causally", "attention/causal", queries.scale), op)
         .read("READY_QUERIES", ready)
-        .read("CACHE", op.cache)
+        .read("CACHE", source.cache)
+        .read("SELECTED", source.list)
+        .constant("KEPT", queries.selection.as_ref().map_or(0, |selection| selection.kept))
+        .constant("MASKED", masked)
+        .shared("MASKS", mask_bytes)
         .read("QUERIES", queries.gated.then_some(queries.input))
         .write("OUTPUT", queries.output)
         .streams(Extent::per_span(op.entry_bytes(), 1));
     flash.launch(lowering, kernel)
 }
 
-fn attend(lowering: &mut Lowering, op: &Attention, queries: &Queries, ready: BufferId, source: Source) -> Calls {
+/// The tokens from position `first` on, one at a time.
+fn attend(
+    lowering: &mut Lowering,
+    op: &Attention,
+    queries: &Queries,
+    ready: BufferId,
+    source: Source,
+    first: u32,
+) -> Calls {
     let kept = queries.selection.as_ref().map_or(0, |selection| selection.kept);
     let (most_keys, bands) = (most_keys(op, queries, lowering.pass.context), bands(op, queries));
     let table = lowering.tuning.table;
@@ -229,10 +267,11 @@ fn attend(lowering: &mut Lowering, op: &Attention, queries: &Queries, ready: Buf
             .constant("KEPT", kept)
             .constant("SPLITS", splits)
             .read("QUERIES", (finishes && queries.gated).then_some(queries.input))
-            .write("OUTPUT", finishes.then_some(queries.output))
+            .argument("OUTPUT", finishes.then_some(queries.output), if first > 0 { Mode::Update } else { Mode::Write })
     };
     let mut attend = kernel("attend", "attention/attend", 128, splits == 1)
         .float("SCALE", queries.scale)
+        .constant("MASKED", first)
         .read("READY_QUERIES", ready)
         .constant("PAGES", source.pool.map_or(0, |(_, pages)| pages))
         .read("POOL", source.pool.map(|(pool, _)| pool))

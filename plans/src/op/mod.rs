@@ -291,6 +291,12 @@ pub struct Paging {
 }
 
 impl Attention {
+    /// The position at which a selection keeps half of the blocks, if the operation has one.
+    pub fn half_selected_depth(&self) -> Option<u32> {
+        let (selection, indexer) = self.queries.as_ref()?.selection.as_ref().zip(self.indexer.as_ref())?;
+        Some(selection.kept.saturating_mul(indexer.block).saturating_mul(2))
+    }
+
     /// What the cache holds of one position.
     pub fn entry_bytes(&self) -> u32 {
         2 * self.kv_heads * self.format.row_bytes(self.head_width)

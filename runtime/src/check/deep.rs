@@ -18,8 +18,7 @@ const DENSE_DEPTH: u32 = 4200;
 /// Where selection keeps half of the blocks, and the last is incomplete.
 pub fn depth(op: &Op) -> Option<u32> {
     let Op::Attention(op) = op else { return None };
-    let selection = op.queries.as_ref()?.selection.as_ref().zip(op.indexer.as_ref());
-    Some(selection.map_or(DENSE_DEPTH, |(selection, indexer)| selection.kept.saturating_mul(2 * indexer.block) | 1))
+    op.queries.as_ref().map(|_| op.half_selected_depth().map_or(DENSE_DEPTH, |depth| depth | 1))
 }
 
 /// Compares each attention that `observer` wants, on up to `most_tokens`. `salt` picks other values.
@@ -50,6 +49,8 @@ pub fn compare(
 
 fn ready(executor: &Executor, kind: ProgramKind, rows: u32, depth: u32) -> Result<Run> {
     let (limits, tokens) = (executor.plan.row_limits(), vec![0; rows as usize]);
+    // A chunk takes one kernel up to that depth, and another beyond.
+    let depth = if kind == ProgramKind::Prefill { depth.saturating_sub(rows / 2) } else { depth };
     if kind != ProgramKind::Decode || rows <= MAX_ROLLBACK {
         return executor.set_tokens(kind, depth.min(limits.context.saturating_sub(rows)), &tokens);
     }

@@ -12,7 +12,8 @@
 //            QUERIES        for the gates; see attended.cuh
 //   split    PARTIAL        f32 [T][HEADS][SPLITS][HEAD_WIDTH], written for merge.cuh: the weighted sum of values
 //            PARTIAL_SUMS   f32 [T][HEADS][SPLITS][2], written: the largest score, and the sum of weights
-// Constants  HEADS, SPLITS, PAGES (0 without a pool), SCALE (of the scores), and those of cache.cuh and attended.cuh
+// Constants  HEADS, SPLITS, PAGES (0 without a pool), SCALE (of the scores), MASKED (earlier positions are left to
+//            causal.cuh), and those of cache.cuh and attended.cuh
 // Grid       x: token, y: KV head and band, z: split, which takes every SPLITS-th tile of positions. 128 threads.
 // Shared     QUERIES        Pairs [16][QUERY_ROW]
 //            BLOCKS         u32 [KEPT + 1]: the token's blocks or pages
@@ -45,7 +46,7 @@ ENTRY {
     const Row own_row = memory.row(token);
     const u32 position = own_row.position, base = own_row.base(), count = attended_count(position);
     const u32 first_head = token * HEADS + kv_head * SHARING + band, heads = min_u32(16, SHARING - band);
-    if (token >= memory.control.tokens || block_z() * TILE_KEYS >= count) return;
+    if (token >= memory.control.tokens || block_z() * TILE_KEYS >= count || position + 1 <= MASKED) return;
 
     Pairs* queries = shared_at<Pairs>(QUERIES_AT);
     u32* blocks = shared_at<u32>(BLOCKS_AT);

@@ -85,12 +85,14 @@ struct RowTile {
     // Those as the A fragments of two steps of 16 keys.
     u32 weights[2][4];
 
-    // The online softmax, from `scores` to `weights`.
-    DEVICE void weigh(u32 first_key) {
+    // The online softmax, from `scores` to `weights`. Until a row has seen a key it adds rubbish, which that key's
+    // rescaling takes to 0.
+    template <class Mask> DEVICE void weigh(u32 first_key, Mask mask) {
         UNROLL for (u32 half = 0; half < 2; ++half) {
+            const u32 bits = mask(half, first_key + 8 * MMA_THREAD);
             float own[8], new_best = best[half];
             UNROLL for (u32 i = 0; i < 8; ++i) {
-                const bool is_seen = first_key + 8 * MMA_THREAD + i < visible[half];
+                const bool is_seen = first_key + 8 * MMA_THREAD + i < visible[half] && (bits >> i & 1);
                 own[i] = is_seen ? SCALE * scores[i / 2][2 * half + i % 2] : LOWEST;
                 new_best = max_f32(new_best, own[i]);
             }
@@ -137,13 +139,19 @@ DEVICE void add_values(RowTile (&tiles)[ROW_TILES]) {
     }
 }
 
+struct NoMask {
+    DEVICE u32 operator()(u32, u32) const { return 255; }
+};
+
 // The whole block calls this, for its first `rows` rows, which see at most `count` keys. Components are multiples of 8.
 //   query(row, component)       gives Pairs
 //   visible(row)                gives how many keys the row sees, from the first; at least one
 //   key(index, component)       gives a HalfChunk or the like, as does value()
 //   finish(row, component, a, b)  gets the outputs at an even component and the next
-template <class Query, class Visible, class Key, class Value, class Finish>
-DEVICE void flash_attention(u32 rows, u32 count, Query query, Visible visible, Key key, Value value, Finish finish) {
+//   mask(row, key)              optional: a bit for each of eight keys, without which the row does not see it after all
+template <class Query, class Visible, class Key, class Value, class Finish, class Mask = NoMask>
+DEVICE void flash_attention(u32 rows, u32 count, Query query, Visible visible, Key key, Value value, Finish finish,
+                            Mask mask = {}) {
     const auto row_of = [](u32 i) { return 16 * ROW_TILES * warp() + 8 * i + MMA_GROUP; };
     TileShare<decltype(key(0, 0)), 1> keys;
     TileShare<decltype(value(0, 0)), 2> values;
@@ -164,7 +172,10 @@ DEVICE void flash_attention(u32 rows, u32 count, Query query, Visible visible, K
         values.load(value, first, count);
         sync_block();
         score_keys(tiles);
-        UNROLL for (u32 i = 0; i < ROW_TILES; ++i) tiles[i].weigh(first);
+        UNROLL for (u32 i = 0; i < ROW_TILES; ++i) {
+            tiles[i].weigh(first,
+                           [&](u32 half, u32 key) { return mask(min_u32(row_of(2 * i + half), rows - 1), key); });
+        }
         values.store_values();
         keys.load(key, first + FLASH_KEYS, count);
         sync_block();
