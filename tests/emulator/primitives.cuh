@@ -41,6 +41,7 @@ DEVICE u32 atomic_exchange_if_zero(u32* address, u32 value) {
 DEVICE u32 in_register(u32 constant) { return constant; }
 DEVICE void compute_by_now(u32&) {}
 DEVICE void compute_by_now(float&) {}
+DEVICE void use_now(u32) {}
 
 // The host cannot run beside an emulated kernel. So a kernel that waits for it gives up, and starts again when the host
 // next asks after its stream. Only if that keeps happening does time pass.
@@ -58,6 +59,11 @@ DEVICE u64 waiting_nanoseconds() {
 DEVICE u32 count_ones(u32 value) { return __builtin_popcount(value); }
 DEVICE u32 leading_zeros(u32 value) { return value ? __builtin_clz(value) : 32; }
 using emulator::permute_bytes;
+DEVICE u32 dot_bytes(u32 a, u32 b, u32 sum) {
+    for (u32 bit = 0; bit < 32; bit += 8) sum += (a >> bit & 255) * (b >> bit & 255);
+    return sum;
+}
+DEVICE u32 high_half(u32 word) { return word >> 16; }
 DEVICE u32 lop3_and_or(u32 value, u32 mask, u32 fill) { return (value & mask) | fill; }
 
 DEVICE float as_float(u32 bits) { return __builtin_bit_cast(float, bits); }
@@ -163,6 +169,6 @@ DEVICE void start_copy(void* destination, const void* source, bool wanted) {
 using emulator::close_copy_batch;
 template <int PENDING> DEVICE void wait_for_copies() { emulator::wait_for_copies(PENDING); }
 
-DEVICE void prefetch_to_l2(const void* address, u32 bytes) { emulator::prefetch(address, bytes); }
+DEVICE void prefetch_to_l2(const void* address) { emulator::prefetch(address, 16); }
 DEVICE void let_later_kernels_start() {}
 using emulator::wait_for_earlier_kernels;

@@ -25,6 +25,11 @@ constexpr u32 carrier(u32 bit) { return both(F16_1024 - (bit << 10)); }
 constexpr u32 shift_by(u32 word, int left) { return left >= 0 ? word << left : word >> -left; }
 constexpr u32 field(u32 word, u32 first, u32 count) { return (word >> first) & ((1u << count) - 1); }
 
+// A byte of the word, times a factor below 256, plus `sum`.
+DEVICE u32 byte_times(u32 word, u32 byte, u32 factor, u32 sum = 0) {
+    return dot_bytes(word, factor << (8 * byte), sum);
+}
+
 // Leaves the codes less `zero`.
 DEVICE u32 remove_carrier(u32 pair, u32 bit, u32 zero) {
     return pair_add(pair, (carrier(bit) + both(zero << bit)) | HALF_SIGNS);
@@ -42,8 +47,9 @@ DEVICE u32 widen_adjacent(u32 bytes, u32 first) { return widen(bytes, first, 1, 
 // top bit set, as long as the entries are below 128, so each half is looked up as magnitudes and the two are
 // subtracted.
 DEVICE u32 look_up(u32 word, u32 quad, const u32 (&magnitudes)[4], bool negative_first) {
-    const u32 first = permute_bytes(in_register(magnitudes[0]), magnitudes[1], word >> (16 * quad));
-    const u32 second = permute_bytes(in_register(magnitudes[2]), magnitudes[3], (word ^ NIBBLE_SIGNS) >> (16 * quad));
+    const u32 indices = quad ? high_half(word) : word;
+    const u32 first = permute_bytes(in_register(magnitudes[0]), magnitudes[1], indices);
+    const u32 second = permute_bytes(in_register(magnitudes[2]), magnitudes[3], indices ^ NIBBLE_SIGNS);
     return negative_first ? BYTE_SIGNS - first + second : BYTE_SIGNS + first - second;
 }
 
@@ -71,6 +77,7 @@ struct Factors {
 
 // One lane's two rows of one group, as stored. `s` is always the group's place in a block of 256.
 template <class M> struct PackedFragment {
+    using Eight = Vector<u32, 2>;
     static constexpr Format F = M::FORMAT;
     static constexpr bool IS_FLOAT = F <= BF16;
     static constexpr bool HAS_OFFSET = M::SCALE == 4;
@@ -82,21 +89,26 @@ template <class M> struct PackedFragment {
 
     u32 codes[max_u32(M::CODE_LINES, 1)][4], extra[2], sub[1], block_extra[2], scale[max_u32(M::SCALE / 2, 1)];
 
-    template <class Tile> DEVICE void load(const Tile& tile, u32 group, u32 pair = OPERAND_GROUP) {
-        const u32 block = group / (M::BLOCK_VALUES / 32);
-        const auto at = [&](u32 plane, u32 line, u32 element) { return plane + (16 * line + 2 * pair) * element; };
-        load_lines(tile, group, 0, M::CODE_LINES, pair);
-        if constexpr (M::EXTRA > 0) tile.load(extra, at(M::EXTRA_AT, group, 4));
-        if constexpr (M::SUB == 1) sub[0] = tile.two_bytes(at(M::SUB_AT, group, 1));
-        if constexpr (M::SUB == 2) tile.load(sub, at(M::SUB_AT, group, 2));
-        if constexpr (M::BLOCK_EXTRA > 0) tile.load(block_extra, at(M::BLOCK_EXTRA_AT, block, 4));
-        if constexpr (M::SCALE > 0) tile.load(scale, at(M::SCALE_AT, block, M::SCALE));
+    // Of the group that is `steps` later. Those become a constant in each address, where a sum of groups would not.
+    template <class Tile> DEVICE void load(const Tile& tile, u32 group, u32 steps = 0, u32 pair = OPERAND_GROUP) {
+        constexpr u32 BLOCK_GROUPS = M::BLOCK_VALUES / 32;
+        const u32 groups = 4 * steps, block = (group + groups % BLOCK_GROUPS) / BLOCK_GROUPS,
+                  blocks = groups / BLOCK_GROUPS;
+        const auto at = [&](u32 line, u32 element) { return (16 * line + 2 * pair) * element; };
+        load_lines(tile, group, 0, M::CODE_LINES, steps, pair);
+        if constexpr (M::EXTRA > 0) tile.load(extra, at(group, 4), M::EXTRA_AT + 64 * groups);
+        if constexpr (M::SUB == 1) sub[0] = tile.two_bytes(at(group, 1), M::SUB_AT + 16 * groups);
+        if constexpr (M::SUB == 2) tile.load(sub, at(group, 2), M::SUB_AT + 32 * groups);
+        if constexpr (M::BLOCK_EXTRA > 0) tile.load(block_extra, at(block, 4), M::BLOCK_EXTRA_AT + 64 * blocks);
+        if constexpr (M::SCALE > 0) tile.load(scale, at(block, M::SCALE), M::SCALE_AT + 16 * M::SCALE * blocks);
     }
 
     template <class Tile>
-    DEVICE void load_lines(const Tile& tile, u32 group, u32 first, u32 count, u32 pair = OPERAND_GROUP) {
+    DEVICE void load_lines(const Tile& tile, u32 group, u32 first, u32 count, u32 steps = 0, u32 pair = OPERAND_GROUP) {
         const u32 start = group * M::CODE_LINES * 128 + 16 * Tile::swizzle(pair, group);
-        UNROLL for (u32 line = first; line < first + count; ++line) tile.load(codes[line], start, 128 * line);
+        UNROLL for (u32 line = first; line < first + count; ++line) {
+            tile.load(codes[line], start, 128 * (4 * steps * M::CODE_LINES + line));
+        }
     }
 
     // The tensor-core fragments of the group's columns 8 piece to 8 piece + 7.
@@ -129,10 +141,10 @@ template <class M> struct PackedFragment {
     DEVICE void signed_bytes(u32 (&quads)[2], u32 row, u32 piece) const {
         using namespace unpack;
         if constexpr (M::CODEBOOK_BYTES > 0) {
-            const auto [bytes, signs] = entry(row, piece);
+            const Eight bytes = magnitudes(row, piece);
             UNROLL for (u32 i = 0; i < 2; ++i) {
                 // No magnitude is 0, so adding 1 to its complement never carries.
-                const u32 negative = permute_bytes(sign_tops(signs, i), 0, 0xba98);
+                const u32 negative = permute_bytes(sign_tops(row, piece, i), 0, 0xba98);
                 quads[i] = (bytes[i] ^ negative) + (negative & 0x01010101);
             }
         } else {
@@ -297,33 +309,39 @@ template <class M> struct PackedFragment {
     // Of eight signs, these types store seven; the last makes their number even.
     static constexpr bool SIGN_BY_PARITY = unpack::is(F, IQ2_XXS, IQ2_XS, IQ3_XXS);
 
-    // Eight magnitudes from the codebook, with a sign bit each.
-    struct Entry {
-        Vector<u32, 2> bytes;
-        u32 signs;
-    };
+    // The codebook's entry whose index is a byte of `lows`, below HIGH_BITS bits of the row's sub from `first_high` on.
+    template <class Entry, u32 HIGH_BITS = 0>
+    DEVICE Entry entry(u32 lows, u32 byte, u32 row = 0, u32 first_high = 0) const {
+        constexpr int HIGH_AT = sizeof(Entry) == 8 ? 11 : 10;
+        const u32 high = HIGH_BITS ? unpack::shift_by(sub[0], HIGH_AT - int(8 * M::SUB * row + first_high)) : 0;
+        const u32 offset = unpack::byte_times(lows, byte, sizeof(Entry), high & (((1 << HIGH_BITS) - 1) << HIGH_AT));
+        return *(const Entry*)(shared_at<u8>(M::CODEBOOK_AT) + offset);
+    }
 
-    DEVICE Entry entry(u32 row, u32 piece) const {
-        using namespace unpack;
-        const auto* eights = shared_at<Vector<u32, 2>>(M::CODEBOOK_AT);
+    DEVICE Eight magnitudes(u32 row, u32 piece) const {
         if constexpr (F == IQ2_XXS) {
-            return {eights[field(word(row, 0), 8 * piece, 8)], field(word(row, 1), 7 * piece, 7)};
+            return entry<Eight>(word(row, 0), piece);
         } else if constexpr (F == IQ2_XS) {
-            const u32 code = field(word(row, piece / 2), piece % 2 * 16, 16);
-            return {eights[code & 511], code >> 9};
+            return shared_at<Eight>(M::CODEBOOK_AT)[unpack::field(word(row, piece / 2), piece % 2 * 16, 9)];
         } else if constexpr (F == IQ2_S) {
-            return {eights[field(word(row, 0), 8 * piece, 8) + 256 * field(sub_of(row), 2 * piece, 2)],
-                    field(word(row, 1), 8 * piece, 8)};
+            return entry<Eight, 2>(word(row, 0), piece, row, 2 * piece);
         } else {
-            static_assert(is(F, IQ3_XXS, IQ3_S), "this type's codebook indices have no dequantiser");
-            Vector<u32, 2> bytes;
+            static_assert(unpack::is(F, IQ3_XXS, IQ3_S), "this type's codebook indices have no dequantiser");
+            Eight bytes;
             UNROLL for (u32 i = 0; i < 2; ++i) {
-                const u32 high = F == IQ3_S ? field(sub_of(row), 2 * piece + i, 1) : 0;
-                bytes[i] =
-                    shared_at<u32>(M::CODEBOOK_AT)[field(word(row, piece / 2), piece % 2 * 16 + 8 * i, 8) + 256 * high];
+                bytes[i] = entry<u32, F == IQ3_S>(word(row, piece / 2), piece % 2 * 2 + i, row, 2 * piece + i);
             }
-            return {bytes, F == IQ3_S ? field(extra[row], 8 * piece, 8) : field(extra[row], 7 * piece, 7)};
+            return bytes;
         }
+    }
+
+    DEVICE u32 sign_word(u32 row) const { return unpack::is(F, IQ3_XXS, IQ3_S) ? extra[row] : word(row, 1); }
+
+    // A bit for each of the magnitudes, as stored.
+    DEVICE u32 signs(u32 row, u32 piece) const {
+        using namespace unpack;
+        if (F == IQ2_XS) return field(word(row, piece / 2), piece % 2 * 16 + 9, 7);
+        return SIGN_BY_PARITY ? field(sign_word(row), 7 * piece, 7) : byte_times(sign_word(row), piece, 1);
     }
 
     DEVICE float entry_scale(u32 row, u32 s, u32 half) const {
@@ -345,11 +363,12 @@ template <class M> struct PackedFragment {
 
     DEVICE void dequantise_entries(u32 (&pairs)[4], u32 row, u32 s, u32 piece) const {
         using namespace unpack;
-        const auto [bytes, signs] = entry(row, piece);
+        const Eight bytes = magnitudes(row, piece);
+        const u32 stored = signs(row, piece);
         const u32 factor = twice(entry_scale(row, s, piece / 2));
         const u32 offset = pair_multiply(factor, carrier(0) | HALF_SIGNS);
         // Two copies, 15 bits apart, so that one shift brings signs 2 i and 2 i + 1 to the tops of the halves.
-        const u32 apart = (SIGN_BY_PARITY ? signs | ((count_ones(signs) & 1) << 7) : signs) * 0x8001;
+        const u32 apart = (SIGN_BY_PARITY ? stored | ((count_ones(stored) & 1) << 7) : stored) * 0x8001;
         UNROLL for (u32 i = 0; i < 4; ++i) {
             pairs[i] = pair_multiply_add(widen_adjacent(bytes[i / 2], i % 2 * 2), factor, offset) ^
                        ((apart << (15 - 2 * i)) & HALF_SIGNS);
@@ -357,16 +376,19 @@ template <class M> struct PackedFragment {
     }
 
     // A product takes a quad's signs to the top bits of four bytes, without a carry as long as it has at most seven.
-    static DEVICE u32 sign_tops(u32 signs, u32 quad) {
-        if (quad == 0) return (SIGN_BY_PARITY ? signs : signs & 15) * 0x10204080;
-        return SIGN_BY_PARITY ? signs * 0x01020408 + (count_ones(signs) << 31) : (signs & 240) * 0x01020408;
+    DEVICE u32 sign_tops(u32 row, u32 piece, u32 quad) const {
+        using namespace unpack;
+        const u32 spread = quad ? 0x01020408 : 0x10204080;
+        if (!SIGN_BY_PARITY) return byte_times(sign_word(row) & (LOW_NIBBLES << (4 * quad)), piece, 1) * spread;
+        return signs(row, piece) * spread + (quad ? count_ones(signs(row, piece)) << 31 : 0);
     }
 
     DEVICE void signed_entries(u32 (&pairs)[4], u32 row, u32 piece) const {
-        const auto [bytes, signs] = entry(row, piece);
-        UNROLL for (u32 i = 0; i < 4; ++i) {
-            pairs[i] =
-                permute_bytes(bytes[i / 2], sign_tops(signs, i / 2) & unpack::BYTE_SIGNS, i % 2 ? 0x7362 : 0x5140);
+        const Eight bytes = magnitudes(row, piece);
+        UNROLL for (u32 quad = 0; quad < 2; ++quad) {
+            const u32 tops = sign_tops(row, piece, quad) & unpack::BYTE_SIGNS;
+            pairs[2 * quad] = permute_bytes(bytes[quad], tops, 0x5140);
+            pairs[2 * quad + 1] = permute_bytes(bytes[quad], tops, 0x7362);
         }
     }
 
@@ -397,7 +419,9 @@ struct DequantisedFragment {
 
     template <class M> DEVICE void dequantise(const PackedFragment<M>& fragment, u32 group) {
         UNROLL for (u32 piece = 0; piece < 4; ++piece) fragment.fragments(pieces[piece], group, piece);
-        UNROLL for (u32 i = 0; i < 32; ++i) compute_by_now(pieces[i / 8][i / 4 % 2][i % 4]);
+        u32 all = 0;
+        UNROLL for (u32 i = 0; i < 32; ++i) all ^= pieces[i / 8][i / 4 % 2][i % 4];
+        use_now(all);
     }
 
     DEVICE void fragments(u32 (&a)[2][4], u32, u32 piece) const {

@@ -55,10 +55,12 @@ struct StoredTile {
     Place place;
 
     static constexpr u32 swizzle(u32 pair, u32) { return pair; }
-    template <u32 COUNT> DEVICE void load(u32 (&words)[COUNT], u32 offset, u32 further = 0) const {
+    template <u32 COUNT> DEVICE void load(u32 (&words)[COUNT], u32 offset, u32 further) const {
         memory.load_weights(words, place.argument, place.offset + offset + further);
     }
-    DEVICE u32 two_bytes(u32 offset) const { return memory.load_weight_bytes(place.argument, place.offset + offset); }
+    DEVICE u32 two_bytes(u32 offset, u32 further) const {
+        return memory.load_weight_bytes(place.argument, place.offset + offset + further);
+    }
 };
 
 // A tile past the matrix's last reads the last, and its results go unused.
@@ -71,7 +73,7 @@ template <class M> DEVICE void dequantise_row(Memory& memory, Place matrix, u32 
     const float factor = factor_of<M>(memory, matrix);
     for (u32 group = thread_index(); group < GROUPS_OF<M>; group += THREADS) {
         PackedFragment<M> fragment;
-        fragment.load(tile_of<M>(memory, matrix, row / 16), group, row % 16 / 2);
+        fragment.load(tile_of<M>(memory, matrix, row / 16), group, 0, row % 16 / 2);
         UNROLL for (u32 piece = 0; piece < 4; ++piece) {
             u32 a[2][4];
             fragment.fragments(a, group, piece);

@@ -43,11 +43,7 @@ class Memory {
     // The whole block asks L2 for a range, whose ends are multiples of 16.
     DEVICE void prefetch_together(u32 argument, u64 offset, u32 bytes) {
         const u8* start = parameters.addresses[argument] + offset;
-        if (!HAS_DEPENDENT_LAUNCH) {
-            for (u32 at = thread_index() * 128; at < bytes; at += THREADS * 128) prefetch_to_l2(start + at, 16);
-        } else if (thread_index() == THREADS - 1) {
-            prefetch_to_l2(start, bytes);
-        }
+        for (u32 at = thread_index() * 128; at < bytes; at += THREADS * 128) prefetch_to_l2(start + at);
     }
 
     // The same for one of several equal shares of a range.

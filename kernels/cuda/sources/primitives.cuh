@@ -3,7 +3,7 @@
 // GPU's variant can be tried on a newer one:
 //   MMA_DEPTH              16 from Ampere on, 8 on Turing, 0 on Volta
 //   HAS_ASYNC_COPY         from Ampere on, with warp reductions
-//   HAS_DEPENDENT_LAUNCH   from Hopper on, with bulk prefetch
+//   HAS_DEPENDENT_LAUNCH   from Hopper on
 //   WEIGHTS_PASS_ONCE      in decode steps
 #pragma once
 
@@ -88,6 +88,10 @@ DEVICE u32 permute_bytes(u32 low, u32 high, u32 selector) {
     asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(selector));
     return result;
 }
+// sum plus the products of the four unsigned bytes. It runs beside the pipeline of shifts and masks.
+DEVICE u32 dot_bytes(u32 a, u32 b, u32 sum) { return __dp4a(a, b, sum); }
+// word >> 16, in that other pipeline.
+DEVICE u32 high_half(u32 word) { return __dp2a_lo(word, 0x100u, 0u); }
 // (value & mask) | fill, in one instruction even when both are constants.
 DEVICE u32 lop3_and_or(u32 value, u32 mask, u32 fill) {
     u32 result;
@@ -101,6 +105,10 @@ DEVICE u32 in_register(u32 constant) { return constant + threadIdx.y; }
 // Keeps the compiler from putting off the work that gives `value`.
 DEVICE void compute_by_now(u32& value) { asm volatile("" : "+r"(value)); }
 DEVICE void compute_by_now(float& value) { asm volatile("" : "+f"(value)); }
+// The same for the assembler, which only a use stops. Blocks have no y, so this one does nothing.
+DEVICE void use_now(u32 value) {
+    if (value & threadIdx.y) __trap();
+}
 
 DEVICE float as_float(u32 bits) { return __uint_as_float(bits); }
 DEVICE u32 as_bits(float value) { return __float_as_uint(value); }
@@ -336,16 +344,8 @@ template <int LEFT> DEVICE void wait_for_copies() {
 #endif
 }
 
-// A hint that these bytes will be read soon. Both numbers are multiples of 16.
-DEVICE void prefetch_to_l2(const void* address, u32 bytes) {
-#if HAS_DEPENDENT_LAUNCH
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
-#else
-    for (u32 done = 0; done < bytes; done += 128) {
-        asm volatile("prefetch.global.L2 [%0];" ::"l"((const u8*)address + done));
-    }
-#endif
-}
+// A hint that this line of 128 bytes will be read soon. Hopper's bulk prefetch holds up the kernels around it.
+DEVICE void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 // Programmatic dependent launch: a kernel starts while the one before it still runs.
 DEVICE void let_later_kernels_start() {

@@ -27,9 +27,12 @@ template <u32 MOST, class Keys, class Emit> DEVICE void select_largest(u32 count
             UNROLL for (u32 i = 0; i < AHEAD; ++i) {
                 if (first + 4 * i * THREADS < count) loaded[i] = keys(first + 4 * i * THREADS);
             }
-            UNROLL for (u32 i = 0; i < 4 * AHEAD; ++i) {
-                const u32 index = first + i / 4 * 4 * THREADS + i % 4;
-                if (index < count) action(index, loaded[i / 4][i % 4]);
+            UNROLL for (u32 i = 0; i < AHEAD; ++i) {
+                const u32 index = first + 4 * i * THREADS;
+                if (index >= count) break;
+                UNROLL for (u32 j = 0; j < 4; ++j) {
+                    if (index + j < count) action(index + j, loaded[i][j]);
+                }
             }
         }
     };

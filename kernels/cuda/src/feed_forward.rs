@@ -154,6 +154,8 @@ impl Experts<'_> {
                 .constant("SLOT_COUNT", self.count())
         };
         let config = lowering.tuning.gemv(&[gate, up], 2, tiles(gate) * used, 1);
+        let (sums_bytes, assignments) = (2 * 64 * config.warps, lowering.pass.capacity * used);
+        let config = lowering.tuning.with_tiles(config, sums_bytes, |own| assignments * tiles(gate).div_ceil(own));
         let gate_up = one_token("experts_up", "decode/experts_up", config);
         let gate_up = match routes_apart {
             true => gate_up
@@ -169,10 +171,11 @@ impl Experts<'_> {
             .read("INPUT", op.input)
             .write("HIDDEN", self.hidden.buffer)
             .shared("CHOSEN", 4)
-            .shared("SUMS", 2 * 64 * config.warps)
+            .constant("TILES", config.tiles)
+            .shared("SUMS", config.tiles * sums_bytes)
             .streams(Extent::per_token(used * self.down_offset() as u32))
             .flops(self.gate_up_flops())
-            .call([lowering.pass.capacity, used, tiles(gate)])?;
+            .call([lowering.pass.capacity, used, tiles(gate).div_ceil(config.tiles)])?;
 
         let dense_down = op.dense.as_ref().map(|dense| dense.down);
         let networks = used + u32::from(dense_down.is_some());

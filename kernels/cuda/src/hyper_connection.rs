@@ -7,7 +7,7 @@ use super::matmul::gemv_kernel;
 use super::tuning::GemvConfig;
 use super::{Calls, Lower, require_at_most, require_multiple, rows};
 use strata_plan::Extent;
-use strata_plan::op::{HyperConnection, Residual, RmsNorm};
+use strata_plan::op::{HyperConnection, Matrix, Residual, RmsNorm, Shape};
 use strata_quant::layout::tiles;
 
 impl Lower for HyperConnection {
@@ -24,7 +24,9 @@ fn decode(lowering: &mut Lowering, op: &HyperConnection) -> Calls {
     let (tokens, rank) = (lowering.decode_tokens(), op.down.shape.rows);
     let inject = op.inject.map(|product| product.matrix);
     let down_tiles = tiles(op.down.shape) + u32::from(inject.is_some());
-    let down_shapes: Vec<_> = [op.down].into_iter().chain(inject).map(|matrix| matrix.shape).collect();
+    // A warp takes a single step.
+    let one_step = |matrix: Matrix| Shape { columns: 128, ..matrix.shape };
+    let down_shapes: Vec<_> = [op.down].into_iter().chain(inject).map(one_step).collect();
     let steps = width.div_ceil(128);
     let slices = lowering.tuning.stream_slices(steps);
     let partial = lowering.scratch("low-rank sums", Extent::per_token(streams * slices * down_tiles * 64));
@@ -48,7 +50,7 @@ fn decode(lowering: &mut Lowering, op: &HyperConnection) -> Calls {
         .write("PARTIAL", partial)
         .write("SQUARES", squares)
         .shared("STAGED", config.warps * tokens * 2 * (128 + 8))
-        .shared("SQUARES", 4 * config.warps * tokens)
+        .shared("SQUARES", 8 * config.warps * tokens)
         .call([down_tiles, streams * slices, 1])?;
 
     let parts =

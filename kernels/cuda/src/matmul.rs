@@ -3,9 +3,9 @@
 use super::gemm::{self, Activations, Input};
 use super::kernel::Kernel;
 use super::lowering::Lowering;
-use super::tuning::GemvConfig;
+use super::tuning::{GemvConfig, is_float};
 use super::{Call, Calls, Lower, Unsupported, require_multiple};
-use strata_plan::op::{Linear, LinearAdd, Matrix, Projection, Update};
+use strata_plan::op::{Linear, LinearAdd, Matrix, Projection, Shape, Update};
 use strata_plan::{BufferId, Extent};
 use strata_quant::layout::{Layout, tiles};
 
@@ -46,16 +46,17 @@ pub fn linear_add(lowering: &mut Lowering, input: Activations, matrix: Matrix, u
         let product = gemm::linear(lowering, input, Projection { matrix, output }, 1.0, 1)?;
         return Ok(vec![product, combine(lowering, update, Some(output), None, None)?]);
     }
-    let config = lowering.tuning.gemv(&[matrix.shape], 1, tiles(matrix.shape), 1);
-    let staged_bytes = lowering.tuning.staged_bytes(&[matrix.shape]);
-    let call = gemv_kernel(lowering, "project_add", "decode/project_add", config)
+    let (config, staged_bytes) = lowering.tuning.add_gemv(matrix.shape, lowering.decode_tokens());
+    let kernel = gemv_kernel(lowering, "project_add", "decode/project_add", config);
+    let call = if config.tiles > 1 { kernel.sparing_registers() } else { kernel }
         .matrix("Weights", "WEIGHTS", matrix)
         .read("INPUT", input.buffer)
         .updates(update)
         .constant("STAGED", staged_bytes > 0)
         .shared("STAGED", staged_bytes)
-        .shared("SUMS", 64 * config.warps * lowering.decode_tokens())
-        .call([tiles(matrix.shape), 1, 1])?;
+        .constant("TILES", config.tiles)
+        .shared("SUMS", 64 * config.tiles * config.warps * lowering.decode_tokens())
+        .call([tiles(matrix.shape).div_ceil(config.tiles), 1, 1])?;
     Ok(vec![call])
 }
 
@@ -87,11 +88,17 @@ pub fn gemv(
     let linear_shapes = projections.iter().map(|product| product.matrix.shape);
     let shapes: Vec<_> =
         linear_shapes.clone().chain(swiglu.iter().flat_map(|swiglu| [swiglu.gate.shape, swiglu.up.shape])).collect();
-    let all_tiles: u32 = linear_shapes.chain(swiglu.map(|swiglu| swiglu.gate.shape)).map(tiles).sum();
+    let part_shapes = linear_shapes.chain(swiglu.map(|swiglu| swiglu.gate.shape));
+    let all_tiles: u32 = part_shapes.clone().map(tiles).sum();
     let mut config = lowering.tuning.gemv(&shapes, 1, all_tiles * copies, lowering.decode_tokens());
     if swiglu.is_some() {
         config.weight_registers /= 2;
     }
+    // One tile of floats has as many bytes as several others.
+    let share = |shape: Shape, most: u32| if is_float(&shape) { 1 } else { most };
+    let blocks = |most| part_shapes.clone().map(|shape| tiles(shape).div_ceil(share(shape, most))).sum::<u32>();
+    let sums_bytes = (1 + u32::from(swiglu.is_some())) * 64 * config.warps * lowering.decode_tokens();
+    let config = lowering.tuning.with_tiles(config, sums_bytes, |most| blocks(most) * copies);
     let name = if swiglu.is_some() {
         "route_and_gate_up"
     } else if all_tiles > 4096 {
@@ -103,19 +110,20 @@ pub fn gemv(
         .constant("COPIES", copies)
         .float("SCALE", scale)
         .read("INPUT", input)
-        .shared("SUMS", (1 + u32::from(swiglu.is_some())) * 64 * config.warps * lowering.decode_tokens());
+        .shared("SUMS", config.tiles * sums_bytes);
     let mut parts = Vec::new();
     for (i, product) in projections.iter().enumerate() {
         kernel = kernel
             .matrix(&format!("Matrix{i}"), &format!("MATRIX_{i}"), product.matrix)
             .write(&format!("OUTPUT_{i}"), product.output);
-        parts.push(format!("linear<Matrix{i}>(memory, block, MATRIX_{i}, OUTPUT_{i})"));
+        let tiles = share(product.matrix.shape, config.tiles);
+        parts.push(format!("linear<Matrix{i}, {tiles}>(memory, block, MATRIX_{i}, OUTPUT_{i})"));
     }
     if let Some(SwiGlu { gate, up, output }) = swiglu {
         kernel = kernel.matrix("Gate", "GATE", gate).matrix("Up", "UP", up).write("HIDDEN", output.buffer);
-        parts.push("swiglu<Gate, Up>(memory, block, GATE, UP, HIDDEN)".into());
+        parts.push(format!("swiglu<Gate, Up, {}>(memory, block, GATE, UP, HIDDEN)", share(gate.shape, config.tiles)));
     }
-    kernel.line(format_args!("#define EACH_PART {}", parts.join(" || "))).call([all_tiles, copies, 1])
+    kernel.line(format_args!("#define EACH_PART {}", parts.join(" || "))).call([blocks(config.tiles), copies, 1])
 }
 
 /// The experts' results are stored as f16, divided by this so that a trained model's outliers stay in range.

@@ -26,6 +26,7 @@ mod qwen_family;
 mod ranges;
 mod recipes;
 mod released;
+mod routing;
 mod rows;
 mod selection;
 mod several_gpus;

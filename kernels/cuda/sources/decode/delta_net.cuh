@@ -136,13 +136,15 @@ ENTRY {
     sync_block();
 
     find_overlaps(overlaps);
-    if (state.commit(pending, column, position)) state.store();
+    const bool is_changed = state.commit(pending, column, position);
     if (thread_index() == 0) memory.store<u32>(PENDING, kept_head * PENDING_WORDS, Vector<u32, 2>{position, tokens});
     NO_UNROLL for (u32 token = 0; token < tokens; ++token) {
         const float read = state.read_both(KeyShare::of(row_of(token, QUERY)), KeyShare::of(row_of(token, KEY)));
         if (lane() % 2 == 0) reads[(2 * token + lane() / 4 % 2) * HEAD_WIDTH + column + lane() / 2 % 2] = read;
     }
     sync_block();
+    // Loads would queue behind these stores, so each warp leaves them until it has nothing more urgent.
+    if (is_changed && row > 0) state.store();
     if (row == 0) solve(memory, kept_head, component, tokens, gates, overlaps, reads);
     sync_block();
 
@@ -153,4 +155,5 @@ ENTRY {
         memory.store_half(OUTPUT, ((first + token) * VALUE_HEADS + head) * HEAD_WIDTH + component,
                           results[component] * norm * row_of(token, OUTPUT_GATE)[component]);
     }
+    if (is_changed && row == 0) state.store();
 }

@@ -8,15 +8,15 @@
 // the following steps, so that one load serves several; each step then keeps only its own columns.
 template <class M, u32 STEPS, u32 TOKENS> class WeightGemv {
   public:
-    // `activations(token, column)` gives eight f16.
+    // `activations(token, column, piece)` gives the eight f16 from column + 8 piece on.
     template <class Source> DEVICE WeightGemv(Columns<M> columns, Source activations) : columns(columns) {
         const u32 g = OPERAND_GROUP, t = OPERAND_THREAD;
         UNROLL for (u32 batch = 0; batch < BATCHES; ++batch) {
             const u32 step = batch * SHARING + g / TOKENS, group = columns.first_group + 4 * step + t;
             UNROLL for (u32 piece = 0; piece < 4; ++piece) b[batch][piece] = {};
-            if (step < STEPS && group < columns.end_group) {
+            if (step < STEPS && columns.has(group)) {
                 UNROLL for (u32 piece = 0; piece < 4; ++piece) {
-                    b[batch][piece] = activations(g % TOKENS, 32 * group + 8 * piece);
+                    b[batch][piece] = activations(g % TOKENS, 32 * group, piece);
                 }
             }
         }
@@ -77,10 +77,8 @@ template <class M, u32 STEPS> class CodeGemv {
         UNROLL for (u32 batch = 0; batch < BATCHES; ++batch) {
             const u32 step = SHARING * batch + g % SHARING, group = columns.first_group + 4 * step + t;
             UNROLL for (u32 piece = 0; piece < 4; ++piece) b[batch][piece] = {};
-            if (g / SHARING == t / JOINED && step < STEPS && group < columns.end_group) {
-                UNROLL for (u32 piece = 0; piece < 4; ++piece) {
-                    b[batch][piece] = activations(0, 32 * group + 8 * piece);
-                }
+            if (g / SHARING == t / JOINED && step < STEPS && columns.has(group)) {
+                UNROLL for (u32 piece = 0; piece < 4; ++piece) { b[batch][piece] = activations(0, 32 * group, piece); }
             }
         }
         UNROLL for (u32 batch = 0; batch < BATCHES; ++batch) suit_codes(batch);
@@ -171,9 +169,8 @@ template <class M, u32 STEPS, class Source> class WideGemv {
                 u32 a[2][4];
                 fragment.fragments(a, columns.group_at(step), piece);
                 UNROLL for (u32 half = 0; half < 2; ++half) {
-                    const Pairs b = group < columns.end_group
-                                        ? activations(8 * half + OPERAND_GROUP, 32 * group + 8 * piece)
-                                        : Pairs{};
+                    const Pairs b =
+                        columns.has(group) ? activations(8 * half + OPERAND_GROUP, 32 * group, piece) : Pairs{};
                     UNROLL for (u32 i = 0; i < 2; ++i) products[half].add(a[i], b[2 * i], b[2 * i + 1]);
                 }
             }
@@ -191,6 +188,13 @@ template <class M, u32 STEPS, class Source> class WideGemv {
     const Columns<M> columns;
     const Source activations;
 };
+
+// Activations in an argument, whose row for a token is `first_row + token * row_stride`.
+template <class M> DEVICE auto rows_of(Memory& memory, u32 argument, u32 first_row = 0, u32 row_stride = 1) {
+    return [=, &memory](u32 token, u32 column, u32 piece) {
+        return memory.load_halves(argument, (u64)((first_row + token * row_stride) * M::COLUMNS + column) + 8 * piece);
+    };
+}
 
 template <class M, u32 STEPS, u32 TOKENS, class Source> DEVICE auto start_gemv(Columns<M> columns, Source activations) {
     if constexpr (TOKENS == 16) {

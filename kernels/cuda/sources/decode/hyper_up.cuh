@@ -25,11 +25,44 @@ static_assert(SUMS_BYTES >= WARPS * OUTPUTS * sizeof(float));
 static_assert(STAGED_BYTES >= TOKENS * STAGED_ROW * sizeof(u16));
 static_assert(NORMS_BYTES >= TOKENS * STREAMS * sizeof(float));
 
+// A thread takes several rows of d only if there are too many to go round.
+constexpr u32 ITEM_ROWS = min_u32(TOKENS, 4), ITEMS = TOKENS * PARTIAL_ROWS / ITEM_ROWS;
+
+// `first` counts over all tokens' rows.
+DEVICE void finish_rows(Memory& memory, u32 first, u16* staged, float* norms) {
+    const u32 token = TOKENS > 1 ? first / PARTIAL_ROWS : 0, row = first - token * PARTIAL_ROWS;
+    float totals[ITEM_ROWS] = {}, norm[STREAMS];
+    UNROLL for (u32 stream = 0; stream < STREAMS; ++stream) {
+        float sums[ITEM_ROWS] = {}, square = 0;
+        UNROLL for (u32 slice = stream * SLICES; slice < (stream + 1) * SLICES; ++slice) {
+            const auto partial = memory.load<float, ITEM_ROWS>(PARTIAL, (u64)first + slice * TOKENS * PARTIAL_ROWS);
+            UNROLL for (u32 i = 0; i < ITEM_ROWS; ++i) sums[i] += partial[i];
+            square += memory.load<float>(SQUARES, (u64)token * STREAMS * SLICES + slice);
+        }
+        norm[stream] = inverse_root(square * (1.0f / WIDTH) + EPSILON);
+        UNROLL for (u32 i = 0; i < ITEM_ROWS; ++i) totals[i] += sums[i] * (norm[stream] / STREAMS);
+    }
+    if (row == 0) {
+        UNROLL for (u32 stream = 0; stream < STREAMS; ++stream) norms[token * STREAMS + stream] = norm[stream];
+    }
+    if (row < RANK) {
+        Vector<u16, ITEM_ROWS> halves;
+        UNROLL for (u32 i = 0; i < ITEM_ROWS; ++i) halves[i] = (u16)pack_half2(silu(totals[i]), 0);
+        *(Vector<u16, ITEM_ROWS>*)(staged + token * STAGED_ROW + row) = halves;
+    } else if (present(STREAM_WEIGHTS) && block_x() == 0) {
+        UNROLL for (u32 i = 0; i < ITEM_ROWS; ++i) {
+            if (row + i < RANK + STREAMS) {
+                memory.store<float>(STREAM_WEIGHTS, token * STREAMS + row + i - RANK, 2 * sigmoid(totals[i]));
+            }
+        }
+    }
+}
+
 ENTRY {
     Memory memory(parameters);
     const u32 own_token = thread_index() / 16, own_column = 16 * block_x() + thread_index() % 16;
     const bool writes = thread_index() < OUTPUTS;
-    const Columns<Up> columns{warp() % PARTS * STEPS * 4};
+    const Columns<Up> columns = Columns<Up>::part(warp() % PARTS, PARTS);
     HeldWeights<Up, STEPS> held(memory, {UP}, warp() / PARTS * (WIDTH / 16) + block_x(), columns);
     const float factor = factor_of<Up>(memory, {UP});
     float norm_weight[STREAMS], x[STREAMS];
@@ -50,37 +83,13 @@ ENTRY {
     u16* staged = shared_at<u16>(STAGED_AT);
     float* norms = shared_at<float>(NORMS_AT);
     float* sums = shared_at<float>(SUMS_AT);
-    for (u32 item = thread_index(); item < TOKENS * PARTIAL_ROWS / 4; item += THREADS) {
-        const u32 token = item / (PARTIAL_ROWS / 4), row = item % (PARTIAL_ROWS / 4) * 4;
-        Floats total{};
-        float norm[STREAMS];
-        UNROLL for (u32 stream = 0; stream < STREAMS; ++stream) {
-            Floats sum{};
-            float square = 0;
-            UNROLL for (u32 slice = stream * SLICES; slice < (stream + 1) * SLICES; ++slice) {
-                sum = sum + memory.load<float, 4>(PARTIAL, (slice * TOKENS + token) * PARTIAL_ROWS + row);
-                square += memory.load<float>(SQUARES, token * STREAMS * SLICES + slice);
-            }
-            norm[stream] = inverse_root(square * (1.0f / WIDTH) + EPSILON);
-            total = total + sum * (norm[stream] / STREAMS);
-        }
-        if (row == 0) {
-            UNROLL for (u32 stream = 0; stream < STREAMS; ++stream) norms[token * STREAMS + stream] = norm[stream];
-        }
-        if (row < RANK) {
-            *(FourHalves*)(staged + token * STAGED_ROW + row) =
-                to_halves({silu(total[0]), silu(total[1]), silu(total[2]), silu(total[3])});
-        } else if (present(STREAM_WEIGHTS) && block_x() == 0) {
-            UNROLL for (u32 i = 0; i < 4; ++i) {
-                if (row + i < RANK + STREAMS) {
-                    memory.store<float>(STREAM_WEIGHTS, token * STREAMS + row + i - RANK, 2 * sigmoid(total[i]));
-                }
-            }
-        }
+    UNROLL for (u32 first = 0; first < ITEMS; first += THREADS) {
+        if (first + thread_index() < ITEMS) finish_rows(memory, ITEM_ROWS * (first + thread_index()), staged, norms);
     }
     sync_block();
-    const auto gemv = start_gemv<Up, STEPS, TOKENS>(
-        columns, [&](u32 token, u32 column) { return *(Pairs*)(staged + token * STAGED_ROW + column); });
+    const auto gemv = start_gemv<Up, STEPS, TOKENS>(columns, [&](u32 token, u32 column, u32 piece) {
+        return ((Pairs*)(staged + token * STAGED_ROW + column))[piece];
+    });
     gemv.multiply(weights, sums + warp() * OUTPUTS);
     sync_block();
     if (!writes) return;

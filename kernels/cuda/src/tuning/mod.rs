@@ -35,6 +35,8 @@ pub struct Tuning {
 #[derive(Clone, Copy, Debug)]
 pub struct GemvConfig {
     pub warps: u32,
+    /// That a block takes, one after another.
+    pub tiles: u32,
     pub registers: u32,
     /// Of those, the registers for weights that are on their way, for each matrix.
     pub weight_registers: u32,
@@ -116,8 +118,7 @@ impl Tuning {
             _ if widest > 32 => table.gemv_f32_warps,
             _ if tiles <= self.multiprocessors => table.gemv_few_tiles_warps,
             _ if steps > table.gemv_long_steps => table.gemv_long_warps,
-            _ if tiles <= table.gemv_some_tiles_per_sm * self.multiprocessors => table.gemv_some_tiles_warps,
-            _ => table.gemv_many_tiles_warps,
+            _ => table.gemv_warps,
         };
         let own_steps = steps.div_ceil(most);
         let weight_registers = if held > 1 { table.experts_up_weight_registers } else { table.gemv_weight_registers };
@@ -126,14 +127,47 @@ impl Tuning {
         let sums = if self.sums_by_quarters() { 32 } else { 16 };
         let least = if own_steps > table.gemv_unrolled_steps { table.gemv_unrolled_registers } else { 0 };
         let registers = (held * widest.max(weight_registers) + activations + sums).max(least);
-        GemvConfig { warps: steps.div_ceil(own_steps), registers: registers.next_multiple_of(8), weight_registers }
+        GemvConfig {
+            warps: steps.div_ceil(own_steps),
+            tiles: 1,
+            registers: registers.next_multiple_of(8),
+            weight_registers,
+        }
+    }
+
+    /// Gives each block several tiles, since a second wave of blocks would wait for the memory all over again.
+    /// `blocks(tiles)` is then their number, and the sums of one tile take `sums_bytes`.
+    pub fn with_tiles(&self, config: GemvConfig, sums_bytes: u32, blocks: impl Fn(u32) -> u32) -> GemvConfig {
+        let (table, registers) = (&self.table, config.registers.max(self.table.gemv_unrolled_registers));
+        let side_by_side = self.blocks_at_once(32 * config.warps, registers);
+        let room = ((table.gemv_sums_kib << 10) / sums_bytes).max(1);
+        let is_one_wave = |&tiles: &u32| blocks(tiles) <= side_by_side * self.multiprocessors;
+        let tiles = (1..=room.min(table.gemv_one_wave_tiles)).find(is_one_wave);
+        let tiles = tiles.unwrap_or(room.min(table.gemv_many_waves_tiles));
+        // A block alone would leave its multiprocessor idle while it waits for each tile.
+        if side_by_side > 1 && blocks(tiles) < blocks(1) { GemvConfig { tiles, registers, ..config } } else { config }
+    }
+
+    /// For a matmul that joins the residual, with the shared memory in which a block's weights are staged.
+    pub fn add_gemv(&self, shape: Shape, tokens: u32) -> (GemvConfig, u32) {
+        let (config, own) = (self.gemv(&[shape], 1, tiles(shape), 1), tiles(shape).div_ceil(self.multiprocessors));
+        let fits = own * (staged_tile_bytes(&shape) + 64 * config.warps * tokens) <= self.shared_bytes / 4 * 3;
+        if self.async_copy && fits && (2..=self.table.gemv_add_tiles).contains(&own) {
+            let config = GemvConfig { tiles: own, registers: self.table.gemv_add_registers, ..config };
+            return (config, own * staged_tile_bytes(&shape));
+        }
+        (config, self.staged_bytes(&[shape]))
+    }
+
+    /// On one multiprocessor.
+    pub fn blocks_at_once(&self, threads: u32, registers: u32) -> u32 {
+        (REGISTER_FILE / registers).min(self.threads_per_multiprocessor) / threads
     }
 
     /// The shared memory for a tile of each of `shapes`, or 0 if a block had better hold them in registers.
     /// Only the matmuls that join the residual ask: their few blocks have more bytes each than registers can hold.
     pub fn staged_bytes(&self, shapes: &[Shape]) -> u32 {
-        let tile_bytes = |shape: &Shape| Layout::of(shape.format).planes(shape.columns).tile_bytes as u32;
-        let bytes = shapes.iter().map(|shape| tile_bytes(shape).next_multiple_of(128)).sum();
+        let bytes = shapes.iter().map(staged_tile_bytes).sum();
         if self.async_copy && bytes <= self.shared_bytes / self.table.gemv_staged_blocks { bytes } else { 0 }
     }
 
@@ -262,7 +296,11 @@ impl Tuning {
     }
 }
 
-fn is_float(shape: &Shape) -> bool {
+fn staged_tile_bytes(shape: &Shape) -> u32 {
+    (Layout::of(shape.format).planes(shape.columns).tile_bytes as u32).next_multiple_of(128)
+}
+
+pub fn is_float(shape: &Shape) -> bool {
     matches!(shape.format, WeightType::F32 | WeightType::F16 | WeightType::BF16)
 }
 

@@ -29,6 +29,7 @@ const fn range(least: u32, most: u32) -> Values {
 }
 
 const GEMV_WARPS: Values = range(1, 32);
+const GEMV_TILES: Values = range(1, 64);
 const WEIGHT_REGISTERS: Values = range(8, 128);
 const EXTRA_REGISTERS: Values = range(0, 64);
 const GEMM_WARPS: Values = range(4, 12);
@@ -40,7 +41,7 @@ const SELECT_THREADS: Values = OneOf(&[256, 512, 1024]);
 const BLOCKS_PER_SM: Values = range(1, 16);
 
 table! {
-    // A decode step's GEMVs. The first of the five cases that applies gives the most warps on one tile.
+    // A decode step's GEMVs. The first of the four cases that applies gives the most warps on one tile.
     /// With F32 weights.
     gemv_f32_warps: 16 in GEMV_WARPS,
     /// With at most a tile for each multiprocessor.
@@ -48,14 +49,20 @@ table! {
     /// With more than `gemv_long_steps` steps of 128 columns.
     gemv_long_warps: 16 in GEMV_WARPS,
     gemv_long_steps: 20 in range(1, 256),
-    /// With at most `gemv_some_tiles_per_sm` tiles for each multiprocessor.
-    gemv_some_tiles_warps: 10 in GEMV_WARPS,
-    gemv_some_tiles_per_sm: 3 in range(1, 64),
-    /// With blocks to spare, long shares repay a warp's set-up better.
-    gemv_many_tiles_warps: 5 in GEMV_WARPS,
+    /// Otherwise.
+    gemv_warps: 10 in GEMV_WARPS,
+    /// The most tiles of a block, if all blocks then run at once, and if they do not.
+    gemv_one_wave_tiles: 16 in GEMV_TILES,
+    gemv_many_waves_tiles: 4 in GEMV_TILES,
+    /// The most shared memory for their sums.
+    gemv_sums_kib: 24 in range(1, 96),
+    /// The most tiles of a block that joins the residual. With more than one, it has a multiprocessor but for the
+    /// registers that let the next kernel start.
+    gemv_add_tiles: 2 in GEMV_TILES,
+    gemv_add_registers: 80 in range(64, 255),
     /// For weights that are on their way.
     gemv_weight_registers: 32 in WEIGHT_REGISTERS,
-    /// A warp with more than `gemv_unrolled_steps` steps gets at least so many registers.
+    /// A warp with more than `gemv_unrolled_steps` steps, or with several tiles, gets at least so many registers.
     gemv_unrolled_registers: 96 in REGISTERS,
     gemv_unrolled_steps: 3 in range(0, 64),
     /// Weights go through shared memory only if it holds so many blocks' tiles.
