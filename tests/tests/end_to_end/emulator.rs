@@ -164,7 +164,7 @@ fn what_kernels_write_is_out_of_reach_before_the_wait() {
         let cause = after(prologue).unwrap_err().cause;
         assert!(cause.contains("before the wait") && cause.ends_with("in kernel probe"), "{prologue}: {cause}");
     }
-    assert_eq!(after("prefetch_to_l2(data, 16); shared[0] = 2; sync_block();").unwrap(), [5; WORDS]);
+    assert_eq!(after("prefetch_to_l2(data); shared[0] = 2; sync_block();").unwrap(), [5; WORDS]);
 }
 
 #[test]

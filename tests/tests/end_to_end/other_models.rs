@@ -2,6 +2,7 @@
 
 use crate::support::*;
 use serde_json::json;
+use strata_plan::{Action, ProgramKind};
 use strata_text::{ChatTemplate, Tokenizer};
 
 fn check_agreement(family: &str, sizes: &str) {
@@ -48,6 +49,34 @@ fn two_layers_of_granites_shape() {
 #[ignore = "slow, and needs numpy"]
 fn two_layers_of_smollm2s_shape() {
     check_agreement("smollm2", "--layers 2 --vocabulary 1003");
+}
+
+/// With 16 multiprocessors these sizes give each kind of block several tiles, and some last blocks fewer.
+#[test]
+#[ignore = "slow, and needs numpy"]
+fn a_decode_steps_blocks_take_several_tiles_on_a_small_card() {
+    let experts = [("project_add", 24), ("project", 127), ("experts_up", 8 * 3 * 10)];
+    let cases = [
+        ("qwen4exp", "--layers 2 --vocabulary 2019 --ffn 160 --type Q4_0", &experts[..]),
+        ("smollm2", "--layers 1 --vocabulary 300 --width 384 --heads 6 --ffn 1824", &[("route_and_gate_up", 114)]),
+    ];
+    for (family, sizes, kernels) in cases {
+        let options = "--gpu rtx3050laptop:4GB --os linux --ctx 64 --chunk 16 --sequences 1 --checked";
+        let built = Built::with(Programs::Emulated, random_model(family, sizes), options);
+        run(built.runtime().args(["--self-test", "--tokens", "12"])).succeeded();
+
+        let plan = built.session().executor.plan.clone();
+        let widest = plan.programs.iter().rfind(|program| program.kind == ProgramKind::Decode).unwrap();
+        for &(name, tiles) in kernels {
+            let blocks = widest.steps.iter().rev().find_map(|step| match &step.action {
+                Action::Launch(launch) if plan.kernels[launch.kernel as usize].name == name => {
+                    Some(launch.grid.iter().map(|count| count.at(1)).product::<u64>())
+                }
+                _ => None,
+            });
+            assert!(blocks.unwrap() < tiles, "{name} has {blocks:?} blocks for {tiles} tiles");
+        }
+    }
 }
 
 /// Three heads share a key head, so blocks of query rows end in the middle of a token.

@@ -66,11 +66,11 @@ DEVICE void multiply_all(Source activations, First& first, Second&... second) {
             sync_block();
         }
         u32 tile = 0;
-        NO_UNROLL do {
+        NO_UNROLL
+        do {
             first.template multiply<sizeof...(Second) == 0>(first_gemv, tile);
             (second.template multiply<false>(second_gemv, tile), ...);
-        }
-        while (++tile < first.tiles);
+        } while (++tile < first.tiles);
     };
     const auto gemv = first.gemv(activations);
     if constexpr ((SAME<First, Second> || ...)) {
