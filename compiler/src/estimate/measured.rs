@@ -1,4 +1,4 @@
-//! The estimate beside every run that has been measured, and beside what is published for GeForce cards.
+//! The estimate beside runs that have been measured, and beside what is published for GeForce cards.
 
 use super::hardware::Host;
 use super::{CostModel, Estimate, Hardware};
@@ -21,11 +21,11 @@ const AS_A_DESKTOP: Share = (48, 6, Cpu::X86_64V3);
 /// The file, the plan, the machine, and the speeds of decode and prefill.
 #[rustfmt::skip]
 const RUNS: &[(&str, [&str; 2], Share, f64, f64)] = &[
-    ("q2_0", [RESIDENT, ""], ALL, 367.0, 22_349.0),
+    ("q2_0", [RESIDENT, ""], ALL, 381.0, 22_314.0),
     ("q2_0", [RESIDENT, ""], (48, 16, Cpu::X86_64V4), 225.0, 9941.0),
     ("q2_0", [RESIDENT, ""], (28, 16, Cpu::X86_64V4), 150.0, 6185.0),
     ("iq3_xxs", [RESIDENT, ""], ALL, 309.0, 21_108.0),
-    ("iq3_s", [RESIDENT, ""], ALL, 300.0, 20_786.0),
+    ("iq3_s", [RESIDENT, ""], ALL, 313.0, 21_391.0),
     ("q2_0", [IN_11_GIB, ""], ALL, 190.0, 14_268.0),
     ("q2_0", [IN_11_GIB, ""], ALL, 185.0, 14_140.0),
     ("iq3_xxs", [IN_11_GIB, ""], ALL, 147.0, 12_416.0),

@@ -20,7 +20,6 @@ pub struct Kernel<'a> {
     file: &'static str,
     threads: u32,
     registers: u32,
-    spares_registers: bool,
     definitions: String,
     variant: Vec<String>,
     /// The types defined so far, with their names.
@@ -60,7 +59,6 @@ impl<'a> Kernel<'a> {
             file,
             threads,
             registers: 255,
-            spares_registers: false,
             definitions: String::new(),
             variant: Vec::new(),
             shapes: Vec::new(),
@@ -96,12 +94,6 @@ impl<'a> Kernel<'a> {
     /// Asks the compiler to stay within this many registers a thread, so that more blocks run side by side.
     pub fn registers(mut self, registers: u32) -> Self {
         self.registers = registers;
-        self
-    }
-
-    /// Holds it to those registers even where more would cost no block of its own, which leaves them to the next kernel.
-    pub fn sparing_registers(mut self) -> Self {
-        self.spares_registers = true;
         self
     }
 
@@ -228,24 +220,17 @@ impl<'a> Kernel<'a> {
             MAX_ARGUMENTS as u32 - 1,
         )?;
         let blocks = tuning.blocks_at_once(*threads, self.registers);
-        let bounds = match () {
-            _ if self.registers == 255 || pass.checked => "THREADS, 1".into(),
-            // Launch bounds can only say how many threads the register file must hold.
-            _ if self.spares_registers => {
-                format!("{}, 1", (REGISTER_FILE / self.registers / 128 * 128).clamp(*threads, 1024))
-            }
-            _ => format!("THREADS, {}", blocks.clamp(1, 16)),
-        };
         let source = format!(
             "#define MMA_DEPTH {}\n#define HAS_ASYNC_COPY {}\n#define HAS_DEPENDENT_LAUNCH {}\n\
              #define WEIGHTS_PASS_ONCE {}\n\
-             #include \"prelude.cuh\"\n#define ENTRY KERNEL({name}, {bounds})\n\
+             #include \"prelude.cuh\"\n#define ENTRY KERNEL({name}, THREADS, {})\n\
              constexpr bool CHECKED = {};\nconstexpr u32 THREADS = {threads};\n\
              {definitions}#include \"{file}.cuh\"\n",
             tuning.mma_depth,
             u32::from(tuning.async_copy),
             u32::from(tuning.dependent_launch),
             u32::from(!pass.prefill),
+            if self.registers == 255 || pass.checked { 1 } else { blocks.clamp(1, 16) },
             pass.checked,
         );
         let traffic = self.streamed_bytes.unwrap_or_else(|| traffic(self.lowering, &self.accesses[1..]));

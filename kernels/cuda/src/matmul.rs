@@ -46,17 +46,16 @@ pub fn linear_add(lowering: &mut Lowering, input: Activations, matrix: Matrix, u
         let product = gemm::linear(lowering, input, Projection { matrix, output }, 1.0, 1)?;
         return Ok(vec![product, combine(lowering, update, Some(output), None, None)?]);
     }
-    let (config, staged_bytes) = lowering.tuning.add_gemv(matrix.shape, lowering.decode_tokens());
-    let kernel = gemv_kernel(lowering, "project_add", "decode/project_add", config);
-    let call = if config.tiles > 1 { kernel.sparing_registers() } else { kernel }
+    let config = lowering.tuning.gemv(&[matrix.shape], 1, tiles(matrix.shape), 1);
+    let staged_bytes = lowering.tuning.staged_bytes(&[matrix.shape]);
+    let call = gemv_kernel(lowering, "project_add", "decode/project_add", config)
         .matrix("Weights", "WEIGHTS", matrix)
         .read("INPUT", input.buffer)
         .updates(update)
         .constant("STAGED", staged_bytes > 0)
         .shared("STAGED", staged_bytes)
-        .constant("TILES", config.tiles)
-        .shared("SUMS", 64 * config.tiles * config.warps * lowering.decode_tokens())
-        .call([tiles(matrix.shape).div_ceil(config.tiles), 1, 1])?;
+        .shared("SUMS", 64 * config.warps * lowering.decode_tokens())
+        .call([tiles(matrix.shape), 1, 1])?;
     Ok(vec![call])
 }
 

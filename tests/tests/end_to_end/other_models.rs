@@ -51,11 +51,11 @@ fn two_layers_of_smollm2s_shape() {
     check_agreement("smollm2", "--layers 2 --vocabulary 1003");
 }
 
-/// With 16 multiprocessors these sizes give each kind of block several tiles, and some last blocks fewer.
+/// With 16 multiprocessors these sizes give blocks several tiles, and some last blocks fewer.
 #[test]
 #[ignore = "slow, and needs numpy"]
 fn a_decode_steps_blocks_take_several_tiles_on_a_small_card() {
-    let experts = [("project_add", 24), ("project", 127), ("experts_up", 8 * 3 * 10)];
+    let experts = [("project", 127), ("experts_up", 8 * 3 * 10)];
     let cases = [
         ("qwen4exp", "--layers 2 --vocabulary 2019 --ffn 160 --type Q4_0", &experts[..]),
         ("smollm2", "--layers 1 --vocabulary 300 --width 384 --heads 6 --ffn 1824", &[("route_and_gate_up", 114)]),

@@ -23,7 +23,7 @@ DEVICE float* own_sums() { return shared_at<float>(SUMS_AT) + 16 * warp(); }
 
 template <class M> DEVICE auto start(Memory& memory, Place matrix) {
     u8* room = shared_at<u8>(STAGED_AT) + warp() * StagedWeights<Down, 32>::BYTES;
-    return start_weights<M, STEPS_OF<M>, STAGED, 32>(memory, matrix, block_y(), 1, Columns<M>::part(0, 1), room);
+    return start_weights<M, STEPS_OF<M>, STAGED, 32>(memory, matrix, block_y(), Columns<M>::part(0, 1), room);
 }
 
 template <class M, class Weights> DEVICE void multiply(Memory& memory, Weights& weights, u32 hidden, u32 row) {

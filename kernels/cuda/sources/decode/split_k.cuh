@@ -4,8 +4,10 @@
 #include "decode/gemv.cuh"
 
 // A matrix is cut into BLOCKS shares of TILES tiles, of which the last may be short, and a whole block takes one.
-// `sums` has room for SUMS floats, and `room` is for weights that are STAGED.
+// `sums` has room for SUMS floats, and `room` is for a single tile that is STAGED.
 template <class M, u32 TOKENS, u32 TILES, bool STAGED = false> class SplitKGemv {
+    static_assert(TILES == 1 || !STAGED);
+
   public:
     static constexpr u32 BLOCKS = divide_up(TILES_OF<M>, TILES), VALUES = 16 * TOKENS, SUMS = TILES * WARPS * VALUES;
     static constexpr bool COPIES_TO_SHARED = STAGED || M::CODEBOOK_BYTES > 0;
@@ -14,7 +16,7 @@ template <class M, u32 TOKENS, u32 TILES, bool STAGED = false> class SplitKGemv 
     DEVICE SplitKGemv(Memory& memory, Place matrix, u32 share, float* sums, u8* room = nullptr)
         : first_tile(share * TILES),
           tiles(TILES_OF<M> % TILES ? min_u32(TILES, TILES_OF<M> - first_tile) : TILES),
-          weights(start_weights<M, STEPS, STAGED, THREADS>(memory, matrix, first_tile, tiles, columns(), room)),
+          weights(start_weights<M, STEPS, STAGED, THREADS>(memory, matrix, first_tile, columns(), room)),
           factor(factor_of<M>(memory, matrix)),
           sums(sums) {}
 
@@ -26,9 +28,9 @@ template <class M, u32 TOKENS, u32 TILES, bool STAGED = false> class SplitKGemv 
     template <bool IS_ALONE, class Own> DEVICE void multiply(const Own& gemv, u32 tile) {
         constexpr bool LOADS_AHEAD = IS_ALONE && TOKENS == 1 && STEPS * PackedFragment<M>::REGISTERS <= 20;
         auto current = weights;
-        if (LOADS_AHEAD && tile + 1 < tiles) weights.next_tile();
+        if (LOADS_AHEAD) start_tile(tile + 1);
         gemv.multiply(current, sums + (tile * WARPS + warp()) * VALUES);
-        if (!LOADS_AHEAD && tile + 1 < tiles) weights.next_tile();
+        if (!LOADS_AHEAD) start_tile(tile + 1);
     }
 
     // After a barrier: the results, by tile, token and row.
@@ -53,6 +55,12 @@ template <class M, u32 TOKENS, u32 TILES, bool STAGED = false> class SplitKGemv 
     Either<STAGED, StagedWeights<M, THREADS>, HeldWeights<M, STEPS>> weights;
     const float factor;
     float* const sums;
+
+    DEVICE void start_tile(u32 tile) {
+        if constexpr (!STAGED) {
+            if (tile < tiles) weights.next_tile();
+        }
+    }
 };
 
 template <class... Products> constexpr bool COPY_TO_SHARED = (Products::COPIES_TO_SHARED || ...);

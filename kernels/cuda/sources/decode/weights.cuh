@@ -1,6 +1,5 @@
 // The ways in which a warp of a GEMV gets its weights. They start loading when they are made, and touch only weights,
-// so they may be made before Memory::wait. Each has `fragment(step)`, to be called with rising steps, and those
-// for several tiles have `next_tile()`.
+// so they may be made before Memory::wait. Each has `fragment(step)`, to be called with rising steps.
 //
 // Needs WEIGHT_REGISTERS: how many registers a thread may fill with one matrix's weights ahead of their use.
 #pragma once
@@ -77,19 +76,26 @@ template <class M, u32 STEPS> DEVICE auto dequantise_early(HeldWeights<M, STEPS>
     }
 }
 
-// Tiles through shared memory, which has all their bytes under way at once and costs no registers.
-// COPIERS neighbouring threads share them; they all wait for their copies and pass a barrier before using them.
+// One tile through shared memory, which has all its bytes under way at once and costs no registers.
+// COPIERS neighbouring threads share it; they all wait for their copies and pass a barrier before using it.
 template <class M, u32 COPIERS> class StagedWeights {
   public:
     static constexpr u32 BYTES = divide_up(M::TILE_BYTES, 128) * 128;
 
-    DEVICE StagedWeights(Memory& memory, Place matrix, u32 first_tile, u32 tiles, Columns<M> columns, u8* room)
+    DEVICE StagedWeights(Memory& memory, Place matrix, u32 tile, Columns<M> columns, u8* room)
         : room(room), columns(columns) {
-        NO_UNROLL for (u32 i = 0; i < tiles; ++i) copy(memory, matrix, first_tile + i, room + i * BYTES);
+        constexpr u32 PIECES = M::TILE_BYTES / 16;
+        constexpr u32 CODE_PIECES = M::EXTRA_AT / 16;
+        constexpr u32 GROUP_PIECES = 8 * max_u32(M::CODE_LINES, 1);
+        const u32 copier = thread_index() % COPIERS;
+        const u64 source = matrix.offset + (u64)tile * M::TILE_BYTES + 16 * copier;
+        UNROLL for (u32 first = 0; first < PIECES; first += COPIERS) {
+            const u32 piece = first + copier, group = (first % (4 * GROUP_PIECES) + copier) / GROUP_PIECES;
+            const u32 place = first + (piece < CODE_PIECES ? swizzle(copier, group) : copier);
+            if (piece < PIECES) memory.copy_to_shared(room + 16 * place, matrix.argument, source + 16 * first);
+        }
         close_copy_batch();
     }
-
-    DEVICE void next_tile() { room += BYTES; }
 
     DEVICE PackedFragment<M> fragment(u32 step) const {
         PackedFragment<M> loaded;
@@ -106,28 +112,15 @@ template <class M, u32 COPIERS> class StagedWeights {
     DEVICE u32 two_bytes(u32 offset, u32 further) const { return *(const u16*)(room + offset + further); }
 
   private:
-    const u8* room;
+    const u8* const room;
     const Columns<M> columns;
-
-    static DEVICE void copy(Memory& memory, Place matrix, u32 tile, u8* room) {
-        constexpr u32 PIECES = M::TILE_BYTES / 16;
-        constexpr u32 CODE_PIECES = M::EXTRA_AT / 16;
-        constexpr u32 GROUP_PIECES = 8 * max_u32(M::CODE_LINES, 1);
-        const u32 copier = thread_index() % COPIERS;
-        const u64 source = matrix.offset + (u64)tile * M::TILE_BYTES + 16 * copier;
-        UNROLL for (u32 first = 0; first < PIECES; first += COPIERS) {
-            const u32 piece = first + copier, group = (first % (4 * GROUP_PIECES) + copier) / GROUP_PIECES;
-            const u32 place = first + (piece < CODE_PIECES ? swizzle(copier, group) : copier);
-            if (piece < PIECES) memory.copy_to_shared(room + 16 * place, matrix.argument, source + 16 * first);
-        }
-    }
 };
 
 template <class M, u32 STEPS, bool STAGED, u32 COPIERS>
-DEVICE auto start_weights(Memory& memory, Place matrix, u32 first_tile, u32 tiles, Columns<M> columns, u8* room) {
+DEVICE auto start_weights(Memory& memory, Place matrix, u32 tile, Columns<M> columns, u8* room) {
     if constexpr (STAGED) {
-        return StagedWeights<M, COPIERS>(memory, matrix, first_tile, tiles, columns, room);
+        return StagedWeights<M, COPIERS>(memory, matrix, tile, columns, room);
     } else {
-        return HeldWeights<M, STEPS>(memory, matrix, first_tile, columns);
+        return HeldWeights<M, STEPS>(memory, matrix, tile, columns);
     }
 }

@@ -148,17 +148,6 @@ impl Tuning {
         if side_by_side > 1 && blocks(tiles) < blocks(1) { GemvConfig { tiles, registers, ..config } } else { config }
     }
 
-    /// For a matmul that joins the residual, with the shared memory in which a block's weights are staged.
-    pub fn add_gemv(&self, shape: Shape, tokens: u32) -> (GemvConfig, u32) {
-        let (config, own) = (self.gemv(&[shape], 1, tiles(shape), 1), tiles(shape).div_ceil(self.multiprocessors));
-        let fits = own * (staged_tile_bytes(&shape) + 64 * config.warps * tokens) <= self.shared_bytes / 4 * 3;
-        if self.async_copy && fits && (2..=self.table.gemv_add_tiles).contains(&own) {
-            let config = GemvConfig { tiles: own, registers: self.table.gemv_add_registers, ..config };
-            return (config, own * staged_tile_bytes(&shape));
-        }
-        (config, self.staged_bytes(&[shape]))
-    }
-
     /// On one multiprocessor.
     pub fn blocks_at_once(&self, threads: u32, registers: u32) -> u32 {
         (REGISTER_FILE / registers).min(self.threads_per_multiprocessor) / threads
@@ -167,7 +156,8 @@ impl Tuning {
     /// The shared memory for a tile of each of `shapes`, or 0 if a block had better hold them in registers.
     /// Only the matmuls that join the residual ask: their few blocks have more bytes each than registers can hold.
     pub fn staged_bytes(&self, shapes: &[Shape]) -> u32 {
-        let bytes = shapes.iter().map(staged_tile_bytes).sum();
+        let tile_bytes = |shape: &Shape| Layout::of(shape.format).planes(shape.columns).tile_bytes as u32;
+        let bytes = shapes.iter().map(|shape| tile_bytes(shape).next_multiple_of(128)).sum();
         if self.async_copy && bytes <= self.shared_bytes / self.table.gemv_staged_blocks { bytes } else { 0 }
     }
 
@@ -294,10 +284,6 @@ impl Tuning {
         let stages = (room / (INT8_STEP_BYTES * tokens)).clamp(2, self.table.gemm_stages);
         GemmConfig { warps, tokens, stages, registers, can_wait_midway: false, format: Format::Int8, scatters: false }
     }
-}
-
-fn staged_tile_bytes(shape: &Shape) -> u32 {
-    (Layout::of(shape.format).planes(shape.columns).tile_bytes as u32).next_multiple_of(128)
 }
 
 pub fn is_float(shape: &Shape) -> bool {

@@ -56,10 +56,6 @@ table! {
     gemv_many_waves_tiles: 4 in GEMV_TILES,
     /// The most shared memory for their sums.
     gemv_sums_kib: 24 in range(1, 96),
-    /// The most tiles of a block that joins the residual. With more than one, it has a multiprocessor but for the
-    /// registers that let the next kernel start.
-    gemv_add_tiles: 2 in GEMV_TILES,
-    gemv_add_registers: 80 in range(64, 255),
     /// For weights that are on their way.
     gemv_weight_registers: 32 in WEIGHT_REGISTERS,
     /// A warp with more than `gemv_unrolled_steps` steps, or with several tiles, gets at least so many registers.
