@@ -1,6 +1,6 @@
 """Builds a plan for each value of some entries of the GPU kernels' tuning table, profiles them, and ranks the values.
 
-    python3 -m tools.bench.sweep model.gguf expert_gemm_tokens=32,128 gemv_many_tiles_warps=4,10 \\
+    python3 -m tools.bench.sweep model.gguf expert_gemm_tokens=32,128 gemv_warps=5,20 \\
         --build='--gpu h100 --ctx 16k --chunk 8192' --run='--depths 8192 --window 4'
 
 Each variant differs from the default in one entry. docs/tuning.md explains the report.
