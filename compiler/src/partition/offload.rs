@@ -1,7 +1,7 @@
 //! Moves routed experts to the host, and gives each of their layers an expert cache on its GPU.
 
 use super::{Buffers, Kind, Placement, Program, Site};
-use crate::graph::{Pack, Storage};
+use crate::graph::Storage;
 use crate::{Error, Result};
 use std::collections::{BTreeMap, BTreeSet};
 use strata_plan::op::{DraftInput, Embed, Op, Routed};
@@ -42,8 +42,7 @@ impl<'a> ExpertCaches<'a> {
         let routed = operation.op.routed().filter(|_| self.devices.contains(&device));
         let (Some(routed), Some(layer)) = (routed, operation.layer) else { return Ok(Site::Gpu) };
         let experts = routed.experts;
-        // A draft block's experts are few and run often, so they stay.
-        let Some((pack @ Pack::Model, index)) = buffers[experts].kind.packed() else { return Ok(Site::Gpu) };
+        let (pack, index) = buffers[experts].kind.packed().expect("experts are repacked");
         buffers[experts].kind = Kind::OffloadedExperts { pack, index };
         let slot_bytes = expert_bytes(routed).try_into().map_err(|_| {
             Error::Unfit("an expert of more than 4 GiB cannot be offloaded; build for the CPU with --gpu none".into())

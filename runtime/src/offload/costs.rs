@@ -137,7 +137,8 @@ impl Offload {
             let misses = f64::from(rows * layer.picks_per_token) * f64::from(layer.table.miss_rate());
             STEP_SECONDS + WIDE_STEP_MISSES * misses * if link > 0.0 { link * cpu / (link + cpu) } else { slowest_cpu }
         };
-        1 + (CHUNK_SECONDS * self.layers.len() as f64 / self.layers.values().map(step).sum::<f64>()) as u32
+        let trunk = self.layers.values().filter(|layer| !layer.drafts);
+        1 + (CHUNK_SECONDS * trunk.clone().count() as f64 / trunk.map(step).sum::<f64>()) as u32
     }
 
     /// Times each device's link and each kind of expert, for the layers that can pull. The slots must be empty.

@@ -72,7 +72,9 @@ impl Offload {
             None => layer.costs.best_split(misses, on_gpu, busy, needs).pulls,
         };
         let pulled = room.assign(layer, routed.used, wanted);
-        room.count(pulled, &prefetcher.chosen, &mut self.tally);
+        if !layer.drafts {
+            room.count(pulled, &prefetcher.chosen, &mut self.tally);
+        }
         prefetcher.chosen.clear();
 
         let (split, pulling) = (layer.costs.split(pulled, misses, busy), layer.costs.pulling(pulled));

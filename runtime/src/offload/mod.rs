@@ -64,6 +64,8 @@ struct Layer {
     expert_bytes: u64,
     /// Its experts are mapped, and may have to come from disk.
     on_disk: bool,
+    /// It is the draft block's, which no decode step or chunk asks for.
+    drafts: bool,
     table: Table,
     peer: Option<Peer>,
     costs: Costs,
@@ -145,6 +147,7 @@ impl Offload {
                 slots,
                 expert_bytes,
                 on_disk: matches!(plan.arenas[weight.arena as usize].place, Place::Mapped { .. }),
+                drafts: is_drafts(plan, source),
                 table: Table::new((experts.bytes() / expert_bytes) as u32, (slots.bytes() / expert_bytes) as u32),
                 peer: None,
                 costs: Costs::default(),
@@ -303,6 +306,11 @@ impl Offload {
             copies.into_iter().map(|(device, copies)| self.copiers[&device].start(copies, None)).collect();
         started.into_iter().try_for_each(Delivery::wait)
     }
+}
+
+fn is_drafts(plan: &Plan, experts: BufferId) -> bool {
+    let drafts = plan.programs.iter().filter(|program| program.kind == ProgramKind::Draft);
+    drafts.flat_map(|program| &program.operations).filter_map(|each| each.op.routed()).any(|own| own.experts == experts)
 }
 
 fn accesses(step: &Step) -> ExpertAccesses<'_> {

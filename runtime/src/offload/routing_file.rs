@@ -28,7 +28,7 @@ impl Routing {
         Self { routing_profile: VERSION, picks: layers.collect() }
     }
 
-    /// Refuses a profile that lacks any of the layers that the plan has slots for.
+    /// Refuses a profile that lacks any of the layers that the plan has slots for, other than the draft block.
     pub fn read(path: &Path, plan: &Plan) -> Result<Self> {
         let refuse = |cause: String| Error::file(path, format!("{cause}; {REMEDY}"));
         let mut text = Vec::new();
@@ -48,7 +48,7 @@ impl Routing {
             let weight = &plan.buffers[experts.index()];
             let (name, wanted) = (&weight.name, weight.bytes / u64::from(slot_bytes));
             let found = routing.counts(name).map_or(0, <[_]>::len);
-            if found as u64 != wanted {
+            if found as u64 != wanted && !(found == 0 && super::is_drafts(plan, experts)) {
                 return Err(refuse(format!("it has {found} counts for `{name}`, and this model {wanted} experts")));
             }
         }

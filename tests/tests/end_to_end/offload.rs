@@ -2,6 +2,7 @@
 
 use crate::support::*;
 use serde_json::{Value, json};
+use strata_generate::Model;
 use strata_plan::*;
 
 fn offloaded(options: &str) -> Built {
@@ -93,6 +94,24 @@ fn with_a_paged_cache_on_the_emulator() {
 #[ignore = "slow"]
 fn drafts_and_rejected_tokens_on_the_emulator() {
     check_taking_back(&format!("{AMPERE} --expert-slots 5"), 40);
+}
+
+#[test]
+#[ignore = "slow"]
+fn a_draft_blocks_experts_are_offloaded_too_on_the_emulator() {
+    let options = format!("{AMPERE} --expert-slots 5");
+    let built = fixture_with_draft(&options);
+    assert_eq!(homes(&built.plan()), [Place::Pinned; 5]);
+    check_drafts(&options, "float", 290);
+
+    let mut session = built.session();
+    session.decode_one(0, &TOKENS[..1]).unwrap();
+    session.draft(0, TOKENS[1], 0).unwrap();
+    assert_eq!(session.gauges().expert_hits.unwrap().1, 4 * 4);
+
+    let path = built.folder.path().join("routing.json");
+    offloaded("--expert-slots 5").score(&TOKENS[..1], &format!("--skip-checks --save-routing {}", path.display()));
+    built.assert_scores(1, &format!("--routing {}", path.display()), "float");
 }
 
 #[test]
