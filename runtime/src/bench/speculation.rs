@@ -11,6 +11,9 @@ use strata_generate::{
 };
 use strata_plan::abi::TopK;
 
+/// Where the context has room. Over fewer, the luck of the guesses moves the result by several per cent.
+const TIMED_TOKENS: u32 = 1024;
+
 /// Notes when the answer has warmed up, and with how many tokens.
 struct Stopwatch(Option<(Instant, u32)>);
 
@@ -33,7 +36,8 @@ pub fn speculate(
     acceptance: Option<f64>,
 ) -> Result<Speculation> {
     let mut request = chat_format.completion(random_tokens::tokens(0..depth, model.capacities().vocabulary))?;
-    (request.max_tokens, request.ignore_end) = (Some(DECODE_STEPS.0 + DECODE_STEPS.1), true);
+    let tokens = (DECODE_STEPS.0 + TIMED_TOKENS).min(model.capacities().context - depth);
+    (request.max_tokens, request.ignore_end) = (Some(tokens), true);
     let mut steered;
     let model = match acceptance {
         Some(acceptance) => {

@@ -72,16 +72,16 @@ impl StepCosts {
         self.steps >= SETTLING_STEPS
     }
 
-    /// A width that has not been measured costs at least as much as any narrower one, and its further rows nearly as
-    /// much as that one's.
+    /// A width that has not been measured costs at least as much as the next narrower one that has, and its further rows
+    /// nearly as much as that one's.
     pub fn seconds(&self, width: usize) -> f64 {
         let own = self.ratios[width - 1];
-        let narrower = (1..width - 1).filter(|&index| self.samples[width - 1] == 0 && self.samples[index] > 0);
+        let narrower = (1..width - 1).rfind(|&index| self.samples[width - 1] == 0 && self.samples[index] > 0);
         let widened = |index: usize| {
             let (ratio, further) = (self.ratios[index], (width - 1 - index) as f64);
             ratio + HOPED_ROW_SHARE * further * (ratio - 1.0) / index as f64
         };
-        self.single * narrower.map(widened).fold(own, f64::max)
+        self.single * narrower.map_or(own, |index| widened(index).max(own))
     }
 
     /// A surprise in a width's first steps, or just after a change of width, is put down to the width, and any other
@@ -133,6 +133,16 @@ mod tests {
         [1.6, 2.6].repeat(50).into_iter().for_each(|seconds| costs.observe(3, seconds));
         let [three, four] = [3, 4].map(|width| costs.seconds(width) / costs.seconds(1));
         assert!((three - 2.1).abs() < 0.15 && (three + 0.25..three + 0.55).contains(&four), "{three} {four}");
+    }
+
+    #[test]
+    fn a_dear_second_row_does_not_hide_that_further_ones_are_cheap() {
+        let mut costs = StepCosts::new(8);
+        [(1, 1.0), (2, 1.3), (1, 1.0), (3, 1.36)]
+            .repeat(8)
+            .into_iter()
+            .for_each(|(width, at)| costs.observe(width, at));
+        assert!((1.4..1.5).contains(&(costs.seconds(4) / costs.seconds(1))));
     }
 
     #[test]
