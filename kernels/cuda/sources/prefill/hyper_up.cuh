@@ -15,6 +15,9 @@
 
 constexpr u32 PARTS = WARPS / STREAMS, BLOCK_COLUMNS = 32 * PARTS, GATES_ROW = 32 * WARPS + 8, STEPS = STEPS_OF<Up>;
 constexpr u32 BUNDLES_AT_ONCE = MMA_DEPTH ? 2 : 1;
+// A last step with at most two groups takes half the products: two lanes share each group, with two pieces each.
+constexpr bool FOLDS = (GROUPS_OF<Up> - 1) % 4 < 2;
+constexpr u32 PIECES = 4 * STEPS - (FOLDS ? 2 : 0);
 constexpr u32 SHARE_ROUNDS = divide_up(TOKENS * BLOCK_COLUMNS / 8, THREADS);
 
 // Up to TOKENS tokens. The next tile uses the other half of the stages and of the gates.
@@ -74,14 +77,20 @@ DEVICE void average(Memory& memory, TokenTile tokens) {
     });
 }
 
+DEVICE bool is_folded(u32 step) { return FOLDS && step == STEPS - 1; }
+// This lane's group in a step, and its first piece of that.
+DEVICE u32 own_group(u32 step) { return is_folded(step) ? OPERAND_THREAD % 2 : OPERAND_THREAD; }
+DEVICE u32 first_piece(u32 step) { return is_folded(step) ? OPERAND_THREAD / 2 * 2 : 0; }
+
 DEVICE void find_gates(const DequantisedFragment (&weights)[2][STEPS], float factor, TokenTile tokens) {
     NO_UNROLL for (u32 first = 0; first < TOKENS / 8; first += BUNDLES_AT_ONCE) {
         Accumulator<> products[BUNDLES_AT_ONCE][2];
-        UNROLL for (u32 part = 0; part < 4 * STEPS; ++part) {
+        UNROLL for (u32 part = 0; part < PIECES; ++part) {
+            const u32 step = part / 4, piece = first_piece(step) + part % 4;
             UNROLL for (u32 bundle = 0; bundle < BUNDLES_AT_ONCE; ++bundle) {
-                const Pairs b = staged_fragment(tokens.stage(part / 4), first + bundle, part % 4);
+                const Pairs b = staged_fragment(tokens.stage(step), first + bundle, piece, own_group(step));
                 UNROLL for (u32 i = 0; i < 4; ++i) {
-                    products[bundle][i % 2].add(weights[i % 2][part / 4].pieces[part % 4][i / 2], b[i / 2 * 2],
+                    products[bundle][i % 2].add(weights[i % 2][step].pieces[part % 4][i / 2], b[i / 2 * 2],
                                                 b[i / 2 * 2 + 1]);
                 }
             }
@@ -115,10 +124,14 @@ ENTRY {
     const float factor = factor_of<Up>(memory, {UP});
     DequantisedFragment weights[2][STEPS];
     UNROLL for (u32 i = 0; i < 2 * STEPS; ++i) {
-        const u32 group = min_u32(i / 2 * 4 + OPERAND_THREAD, GROUPS_OF<Up> - 1);
+        const u32 group = min_u32(i / 2 * 4 + own_group(i / 2), GROUPS_OF<Up> - 1);
         PackedFragment<Up> fragment;
         fragment.load(tile_of<Up>(memory, {UP}, tile + i % 2), group);
         weights[i % 2][i / 2].dequantise(fragment, group);
+        auto& pieces = weights[i % 2][i / 2].pieces;
+        if (first_piece(i / 2) > 0) {
+            UNROLL for (u32 j = 0; j < 16; ++j) pieces[j / 8][j / 4 % 2][j % 4] = pieces[2 + j / 8][j / 4 % 2][j % 4];
+        }
     }
     NO_UNROLL for (u32 first = begin;; first += TOKENS) {
         wait_for_copies<0>();

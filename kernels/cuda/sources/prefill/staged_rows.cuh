@@ -35,6 +35,6 @@ template <class Source> DEVICE void copy_rows(Memory& memory, u32 argument, u32 
 }
 
 // This lane's operands from a bundle of 8 tokens.
-DEVICE Pairs staged_fragment(u32 stage, u32 bundle, u32 piece) {
-    return shared_at<Pairs>(stage + swizzled_offset(OPERAND_GROUP, OPERAND_THREAD, piece))[128 * bundle];
+DEVICE Pairs staged_fragment(u32 stage, u32 bundle, u32 piece, u32 group = OPERAND_THREAD) {
+    return shared_at<Pairs>(stage + swizzled_offset(OPERAND_GROUP, group, piece))[128 * bundle];
 }
