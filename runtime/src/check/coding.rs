@@ -44,6 +44,18 @@ impl Coding {
         })
     }
 
+    /// The fewest bytes that can be decoded by themselves.
+    pub fn record_bytes(self) -> usize {
+        match self {
+            Self::F16 => 2,
+            Self::F32 | Self::Sum | Self::U32 | Self::Choices => 4,
+            Self::Int8Rows { width } => KvFormat::Int8.row_bytes(width as u32) as usize,
+            Self::Q4Rows { width } => KvFormat::Q4.row_bytes(width as u32) as usize,
+            Self::Pending { words } => 4 * words,
+            Self::TopK => size_of::<TopK>(),
+        }
+    }
+
     /// Integers come out exactly, and unused parts as zeros.
     pub fn decode(self, bytes: &[u8]) -> Vec<f64> {
         let words = || bytes.as_chunks().0.iter().map(|&word| u32::from_le_bytes(word));

@@ -1,11 +1,15 @@
 //! Compares what a device left in a buffer with what the reference left there.
 
 use super::coding::Coding;
+use rayon::prelude::*;
+use std::ops::Range;
 
 /// A row with fewer values can be near zero by chance. Such rows are gates, where the absolute error is what counts.
 const NARROW_ROW: usize = 32;
 /// An update smaller than this share of the residual is lost in the rounding of the sum.
 const SMALLEST_UPDATE: f64 = 1e-4;
+/// A start compares tens of millions of values. Threads take them in pieces that stay in the cache.
+const PIECE_BYTES: usize = 8 << 10;
 
 /// One buffer after one operation, as rows that are judged one by one, so that good rows cannot hide a bad one.
 pub struct Sample<'a> {
@@ -50,46 +54,95 @@ impl Deviation {
     }
 }
 
+/// Some of a sample's values.
+struct Values {
+    coding: Coding,
+    found: Vec<f64>,
+    expected: Vec<f64>,
+    /// Empty unless they are sums.
+    before: Vec<f64>,
+}
+
+impl Values {
+    fn power(&self, index: usize) -> f64 {
+        let expected = self.expected[index];
+        match self.before.get(index) {
+            _ if self.coding.is_exact(index) || !expected.is_finite() => 0.0,
+            Some(before) => (expected - before).powi(2) + (SMALLEST_UPDATE * before).powi(2),
+            None => expected.powi(2),
+        }
+    }
+
+    fn squared_error(&self, index: usize) -> f64 {
+        match (self.found[index], self.expected[index]) {
+            (found, expected) if found == expected || (found.is_nan() && expected.is_nan()) => 0.0,
+            (found, expected) if (found - expected).is_finite() && !self.coding.is_exact(index) => {
+                (found - expected).powi(2)
+            }
+            _ => f64::INFINITY,
+        }
+    }
+}
+
+/// Over some values.
+#[derive(Clone, Copy, Default)]
+struct Totals {
+    count: usize,
+    power: f64,
+    squared_error: f64,
+}
+
+impl Totals {
+    fn add(self, Self { count, power, squared_error }: Self) -> Self {
+        Self { count: self.count + count, power: self.power + power, squared_error: self.squared_error + squared_error }
+    }
+}
+
 impl Sample<'_> {
-    fn decode(&self) -> (Vec<f64>, Vec<f64>, Deviation) {
-        let (found, expected) = (self.coding.decode(self.found), self.coding.decode(self.expected));
-        let width = (expected.len() / self.rows.max(1)).max(1);
-        (found, expected, Deviation { rows: self.rows, width, ..Deviation::default() })
+    fn decode(&self, bytes: Range<usize>) -> Values {
+        let (coding, decode) = (self.coding, |all: &[u8]| self.coding.decode(&all[bytes.clone()]));
+        let before = if coding == Coding::Sum { decode(self.before) } else { Vec::new() };
+        Values { coding, found: decode(self.found), expected: decode(self.expected), before }
+    }
+
+    fn row(&self, row: usize) -> Range<usize> {
+        let bytes = self.expected.len() / self.rows / self.coding.record_bytes() * self.coding.record_bytes();
+        row * bytes..(row + 1) * bytes
+    }
+
+    /// Of whole records.
+    fn pieces(&self, bytes: Range<usize>) -> impl IndexedParallelIterator<Item = Range<usize>> {
+        let (size, end) = (PIECE_BYTES.next_multiple_of(self.coding.record_bytes()), bytes.end);
+        bytes.into_par_iter().step_by(size).map(move |start| start..end.min(start + size))
+    }
+
+    fn totals(&self, row: usize) -> Totals {
+        let of_piece = |bytes| {
+            let values = self.decode(bytes);
+            let one =
+                |index| Totals { count: 1, power: values.power(index), squared_error: values.squared_error(index) };
+            (0..values.expected.len()).map(one).fold(Totals::default(), Totals::add)
+        };
+        // Added in order, so that a verdict does not depend on the threads.
+        self.pieces(self.row(row)).map(of_piece).collect::<Vec<_>>().into_iter().fold(Totals::default(), Totals::add)
     }
 
     /// Leaves out the rows in `skipped`.
     pub fn compare_values(&self, tolerance: f64, skipped: &[usize]) -> Deviation {
-        let (found, expected, mut deviation) = self.decode();
-        let width = deviation.width;
-        let before = if self.coding == Coding::Sum { self.coding.decode(self.before) } else { Vec::new() };
-        let power = |index: usize| match before.get(index) {
-            _ if self.coding.is_exact(index) || !expected[index].is_finite() => 0.0,
-            Some(before) => (expected[index] - before).powi(2) + (SMALLEST_UPDATE * before).powi(2),
-            None => expected[index].powi(2),
-        };
-        let powers: Vec<f64> =
-            (0..expected.len() / width).map(|row| (row * width..(row + 1) * width).map(power).sum()).collect();
+        let totals: Vec<_> = (0..self.rows).into_par_iter().map(|row| self.totals(row)).collect();
+        let width = totals.first().map_or(0, |row| row.count).max(1);
+        let mut deviation = Deviation { rows: self.rows, width, ..Deviation::default() };
         let floor = if width < NARROW_ROW { width as f64 } else { f64::MIN_POSITIVE };
-        let typical = (powers.iter().sum::<f64>() / powers.len() as f64).max(floor);
-        for (row, (found, expected)) in found.chunks_exact(width).zip(expected.chunks_exact(width)).enumerate() {
-            let squared_error = |column: usize| match (found[column], expected[column]) {
-                (found, expected) if found == expected || (found.is_nan() && expected.is_nan()) => 0.0,
-                (found, expected) if (found - expected).is_finite() && !self.coding.is_exact(row * width + column) => {
-                    (found - expected).powi(2)
-                }
-                _ => f64::INFINITY,
-            };
-            if skipped.contains(&row) {
-                continue;
-            }
-            let power = powers[row].max(typical);
-            let error = ((0..width).map(squared_error).sum::<f64>() / power).sqrt();
+        let typical = (totals.iter().map(|row| row.power).sum::<f64>() / self.rows as f64).max(floor);
+        for (row, totals) in totals.iter().enumerate().filter(|(row, _)| !skipped.contains(row)) {
+            let power = totals.power.max(typical);
+            let error = (totals.squared_error / power).sqrt();
             deviation.error = deviation.error.max(error);
             deviation.row_errors.push(error);
             if error > tolerance {
-                let limit = tolerance.powi(2) * power / width as f64;
-                let columns: Vec<_> = (0..width).filter(|&column| squared_error(column) > limit).collect();
-                deviation.note(row, &columns, found, expected);
+                let (values, limit) = (self.decode(self.row(row)), tolerance.powi(2) * power / width as f64);
+                let columns: Vec<_> = (0..width).filter(|&column| values.squared_error(column) > limit).collect();
+                deviation.note(row, &columns, &values.found, &values.expected);
             }
         }
         deviation
@@ -97,8 +150,9 @@ impl Sample<'_> {
 
     /// Also gives the rows whose sets differ as a near-tie would make them: in `slack` of their members, or in one.
     pub fn compare_choices(&self, slack: f64) -> (Deviation, Vec<usize>) {
-        let (found, expected, mut deviation) = self.decode();
-        let (width, mut tied) = (deviation.width, Vec::new());
+        let Values { found, expected, .. } = self.decode(0..self.expected.len());
+        let (width, mut tied) = ((expected.len() / self.rows.max(1)).max(1), Vec::new());
+        let mut deviation = Deviation { rows: self.rows, width, ..Deviation::default() };
         for (row, (found, expected)) in found.chunks_exact(width).zip(expected.chunks_exact(width)).enumerate() {
             let absent = |from: &[f64], set: &[f64]| {
                 let set: std::collections::HashSet<_> = set.iter().map(|&index| index as u32).collect();
@@ -117,11 +171,18 @@ impl Sample<'_> {
 
     /// The reference's first value that is not finite, as bad weights make them, and the largest magnitude of the others.
     pub fn expected_range(&self) -> (Option<usize>, f64) {
-        let values = self.coding.decode(self.expected);
-        let mut values = values.iter().enumerate().filter(|&(index, _)| !self.coding.is_exact(index));
-        let largest =
-            values.clone().map(|(_, value)| value.abs()).filter(|value| value.is_finite()).fold(0.0, f64::max);
-        (values.find(|(_, value)| !value.is_finite()).map(|(index, _)| index), largest)
+        let of_piece = |bytes: Range<usize>| {
+            let values = self.coding.decode(&self.expected[bytes]);
+            let mut floats = values.iter().enumerate().filter(|&(index, _)| !self.coding.is_exact(index));
+            let finite = floats.clone().map(|(_, value)| value.abs()).filter(|value| value.is_finite());
+            let largest = finite.fold(0.0, f64::max);
+            (values.len(), floats.find(|(_, value)| !value.is_finite()).map(|(index, _)| index), largest)
+        };
+        let join = |(count, first, largest): (usize, Option<usize>, f64), later: (usize, Option<usize>, f64)| {
+            (count + later.0, first.or(later.1.map(|index| count + index)), largest.max(later.2))
+        };
+        let (_, first, largest) = self.pieces(0..self.expected.len()).map(of_piece).reduce(Default::default, join);
+        (first, largest)
     }
 }
 
@@ -154,6 +215,18 @@ mod tests {
         assert_eq!(sample(Coding::F32, 1000, &found, &expected, &[]).compare_values(0.02, &[900]).failure, None);
         found[3] = f32::NAN;
         assert_eq!(sample(Coding::F32, 1000, &found, &expected, &[]).compare_values(0.02, &[900]).error, f64::INFINITY);
+    }
+
+    #[test]
+    fn a_long_row_is_judged_whole_and_its_places_are_kept() {
+        let mut expected = vec![1.0f32; 100_001];
+        let mut found = expected.clone();
+        (found[5], found[100_000]) = (4.0, 5.0);
+        let deviation = sample(Coding::F32, 1, &found, &expected, &[]).compare_values(0.01, &[]);
+        assert_eq!((deviation.width, deviation.error), (100_001, (25.0 / 100_001.0f64).sqrt()));
+        assert_eq!(deviation.failure.map(|failure| (failure.column, failure.bad_values)), Some((5, 2)));
+        (expected[60_000], expected[70_000], expected[90_000]) = (f32::NAN, -7.0, f32::INFINITY);
+        assert_eq!(sample(Coding::F32, 1, &found, &expected, &[]).expected_range(), (Some(60_000), 7.0));
     }
 
     #[test]

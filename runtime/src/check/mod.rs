@@ -82,7 +82,7 @@ struct Copies {
     reference: Pages,
     before: Vec<u8>,
     /// Empty until the device has written it.
-    found: Vec<u8>,
+    found: Pages,
 }
 
 impl Copies {
@@ -188,7 +188,7 @@ impl Checker {
                 let touches = |step: &usize| program.steps[*step].accesses.iter().any(|a| a.buffer == access.buffer);
                 if let Some(copies) = copies.as_mut().filter(|_| comparison.steps.clone().rfind(touches) == Some(step))
                 {
-                    copies.found.resize(copies.reference.len(), 0);
+                    copies.found = pages(copies.reference.len())?;
                     executor.memory.read(executor.memory.buffer(access.buffer), &mut copies.found)?;
                 }
             }
@@ -322,8 +322,7 @@ fn fetch(
         return Ok(None);
     }
     let bytes = access.extent.at(control.start, control.tokens) as usize;
-    let mut reference = Pages::zeroed(bytes)
-        .map_err(|error| Error::Unfit(format!("cannot allocate {bytes} bytes to check an operation: {error}")))?;
+    let mut reference = pages(bytes)?;
     let used = match op {
         // It declares a whole chunk's rows, which may be hundreds of megabytes.
         Op::GatherRows(pick) if pick.input == access.buffer => {
@@ -334,5 +333,10 @@ fn fetch(
     };
     executor.memory.read(executor.memory.buffer(access.buffer), &mut reference[..used])?;
     let before = if coding == Some(Coding::Sum) { reference.to_vec() } else { Vec::new() };
-    Ok(Some(Copies { reference, before, found: Vec::new() }))
+    Ok(Some(Copies { reference, before, found: pages(0)? }))
+}
+
+fn pages(bytes: usize) -> Result<Pages> {
+    Pages::zeroed(bytes)
+        .map_err(|error| Error::Unfit(format!("cannot allocate {bytes} bytes to check an operation: {error}")))
 }

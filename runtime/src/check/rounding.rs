@@ -6,12 +6,11 @@
 use super::Copies;
 use super::coding::Coding;
 use super::compare::Sample;
+use crate::Result;
 use crate::executor::{Executor, Run};
 use crate::host::{CpuOptions, Processor};
-use crate::{Error, Result};
 use strata_plan::op::Op;
 use strata_plan::{Access, Mode, Precision};
-use strata_system::Pages;
 
 /// A GPU's scale serves four times as many values as the CPU's, which at worst doubles the error. The rest is for chance.
 const MOST_ERROR_RATIO: f64 = 3.0;
@@ -41,8 +40,7 @@ pub(super) fn sensitive_rows(
 
     let output = |(access, copies): (&Access, &Option<Copies>)| {
         let Some(copies) = copies.as_ref().filter(|_| access.mode != Mode::Read) else { return Ok(None) };
-        let mut pages = Pages::zeroed(copies.reference.len())
-            .map_err(|error| Error::Unfit(format!("cannot allocate memory to check an operation: {error}")))?;
+        let mut pages = super::pages(copies.reference.len())?;
         pages[..copies.before.len()].copy_from_slice(&copies.before);
         Ok(Some(pages))
     };
