@@ -10,8 +10,10 @@ use std::fs::File;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use strata_plan::{HASH_PIECE_BYTES, Hash, Place, Plan, Role};
 
-/// Small enough to be hashed while still in the core's cache, and large enough to fill the link.
+/// Large enough to fill the link.
 const SLOT_BYTES: u64 = 2 << 20;
+/// Small enough to be hashed while still in the core's own cache.
+const READ_BYTES: usize = 256 << 10;
 /// One is filled while the other is on its way.
 const SLOTS: u64 = 2;
 /// More would only queue for the link.
@@ -90,22 +92,24 @@ fn pieces<'a>(plan: &'a Plan, gpus: &Gpus, memory: &'a Memory) -> Vec<Piece<'a>>
 impl Piece<'_> {
     fn load(&self, handle: &File, staging: Option<&mut Staging>) -> Result<()> {
         let bytes = self.target.bytes() as usize;
-        let hash = match self.target.host_address() {
+        let mut hasher = blake3::Hasher::new();
+        match self.target.host_address() {
             Some(_) if !self.target.is_writable() => {
-                blake3::hash(&self.file.mapping()[self.offset as usize..][..bytes])
+                hasher.update(&self.file.mapping()[self.offset as usize..][..bytes]);
             }
             Some(address) => {
                 // SAFETY: the piece lies in a live arena, and no other piece overlaps it.
                 let target = unsafe { std::slice::from_raw_parts_mut(address as *mut u8, bytes) };
-                self.read(handle, 0, target)?;
-                blake3::hash(target)
+                self.read(handle, target, &mut hasher)?;
             }
-            None => staging.expect("every thread has staging where there is a GPU").upload(self, handle)?,
-        };
+            None => {
+                staging.expect("every thread has staging where there is a GPU").upload(self, handle, &mut hasher)?
+            }
+        }
         if self.shares_ram {
             strata_system::drop_cached_range(handle, self.offset, self.target.bytes());
         }
-        if hash == *self.hash {
+        if hasher.finalize() == *self.hash {
             return Ok(());
         }
         let (name, start, end) = (self.name, self.offset, self.offset + self.target.bytes());
@@ -118,9 +122,14 @@ impl Piece<'_> {
         ))
     }
 
-    fn read(&self, handle: &File, start: u64, bytes: &mut [u8]) -> Result<()> {
-        strata_system::read_at(handle, bytes, self.offset + start)
-            .map_err(|error| Error::file(self.file.path(), format!("cannot read `{}`: {error}", self.name)))
+    /// Goes on from where the hasher is.
+    fn read(&self, handle: &File, bytes: &mut [u8], hasher: &mut blake3::Hasher) -> Result<()> {
+        for part in bytes.chunks_mut(READ_BYTES) {
+            strata_system::read_at(handle, part, self.offset + hasher.count())
+                .map_err(|error| Error::file(self.file.path(), format!("cannot read `{}`: {error}", self.name)))?;
+            hasher.update(part);
+        }
+        Ok(())
     }
 }
 
@@ -139,9 +148,8 @@ impl Staging {
         Ok(Self { memory: gpus.gpu_stream(0, 0).allocate_staging(SLOTS * SLOT_BYTES)?, gpu_streams, turn: 0 })
     }
 
-    fn upload(&mut self, piece: &Piece, handle: &File) -> Result<blake3::Hash> {
+    fn upload(&mut self, piece: &Piece, handle: &File, hasher: &mut blake3::Hasher) -> Result<()> {
         let (device, address) = piece.target.device().zip(piece.target.device_address()).expect("a piece for a GPU");
-        let mut hasher = blake3::Hasher::new();
         for start in (0..piece.target.bytes()).step_by(SLOT_BYTES as usize) {
             self.turn = (self.turn + 1) % SLOTS;
             let gpu_streams = &self.gpu_streams[self.turn as usize];
@@ -150,15 +158,14 @@ impl Staging {
             let from = self.memory.host + (self.turn * SLOT_BYTES) as usize;
             // SAFETY: the slot is this thread's own, and its last copy has ended.
             let slot = unsafe { std::slice::from_raw_parts_mut(from as *mut u8, bytes as usize) };
-            piece.read(handle, start, slot)?;
-            hasher.update(slot);
+            piece.read(handle, slot, hasher)?;
             let gpu_stream = &gpu_streams[device as usize];
             // SAFETY: the slot is left alone until the lane has finished, and no other piece overlaps this one.
             unsafe {
                 gpu_stream.enter()?.copy(gpu_stream.stream, Transfer::ToDevice { from, to: address + start }, bytes)
             }?;
         }
-        Ok(hasher.finalize())
+        Ok(())
     }
 
     fn release(self) -> Result<()> {
