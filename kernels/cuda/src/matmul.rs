@@ -46,7 +46,7 @@ pub fn linear_add(lowering: &mut Lowering, input: Activations, matrix: Matrix, u
         let product = gemm::linear(lowering, input, Projection { matrix, output }, 1.0, 1)?;
         return Ok(vec![product, combine(lowering, update, Some(output), None, None)?]);
     }
-    let config = lowering.tuning.gemv(&[matrix.shape], 1, tiles(matrix.shape), 1);
+    let config = lowering.tuning.update_gemv(matrix.shape, lowering.decode_tokens());
     let staged_bytes = lowering.tuning.staged_bytes(&[matrix.shape]);
     let call = gemv_kernel(lowering, "project_add", "decode/project_add", config)
         .matrix("Weights", "WEIGHTS", matrix)

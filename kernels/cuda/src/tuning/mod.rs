@@ -135,6 +135,14 @@ impl Tuning {
         }
     }
 
+    /// For a matmul that joins the residual.
+    pub fn update_gemv(&self, shape: Shape, tokens: u32) -> GemvConfig {
+        let (config, steps) = (self.gemv(&[shape], 1, tiles(shape), 1), shape.columns.div_ceil(128));
+        let warps = steps.div_ceil(steps.div_ceil(self.table.gemv_staged_warps));
+        let has_fewer = tokens == 1 && tiles(shape) > self.multiprocessors && self.staged_bytes(&[shape]) > 0;
+        if has_fewer { GemvConfig { warps: config.warps.min(warps), ..config } } else { config }
+    }
+
     /// Gives each block several tiles, since a second wave of blocks would wait for the memory all over again.
     /// `blocks(tiles)` is then their number, and the sums of one tile take `sums_bytes`.
     pub fn with_tiles(&self, config: GemvConfig, sums_bytes: u32, blocks: impl Fn(u32) -> u32) -> GemvConfig {

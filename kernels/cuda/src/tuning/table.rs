@@ -63,6 +63,8 @@ table! {
     gemv_unrolled_steps: 3 in range(0, 64),
     /// Weights go through shared memory only if it holds so many blocks' tiles.
     gemv_staged_blocks: 3 in range(1, 1024),
+    /// The most warps on such a tile for one row, where blocks share a multiprocessor. More would spill registers.
+    gemv_staged_warps: 12 in GEMV_WARPS,
 
     // Prefill GEMMs. Tokens are a block's, and stages the most in its pipeline.
     gemm_stages: 3 in range(2, 6),
