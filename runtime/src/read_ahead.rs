@@ -1,9 +1,19 @@
-//! Has the disk read the next chunk's rows of the n-gram table while the present chunk is computed.
+//! Has the disk read rows of the n-gram table before the operation that gathers them asks.
 
 use crate::memory::Memory;
 use std::thread::JoinHandle;
-use strata_plan::op::NgramGather;
+use strata_plan::Program;
+use strata_plan::op::{NgramGather, Op};
 
+/// For the last `count` of `tokens`, so that the disk works while their decode step is launched.
+pub fn ask_for_step(program: &Program, memory: &Memory, tokens: &[u32], count: usize) {
+    let mut operations = program.operations.iter().map(|operation| &operation.op);
+    let Some(Op::NgramGather(op)) = operations.find(|op| matches!(op, Op::NgramGather(_))) else { return };
+    let Some(table) = memory.buffer(op.table).host_address() else { return };
+    strata_system::will_need(strata_cpu::table_rows(op, table, tokens, tokens.len() - count..tokens.len()));
+}
+
+/// Asks for the next chunk's rows while the present chunk is computed.
 #[derive(Default)]
 pub struct ReadAhead {
     tokens: Vec<u32>,

@@ -6,7 +6,7 @@ use crate::executor::{Executor, Pipeline, Run};
 use crate::images::Images;
 use crate::memory::Region;
 use crate::start::Start;
-use crate::{Error, Result};
+use crate::{Error, Result, read_ahead};
 use clap::Parser;
 use std::ops::Range;
 use std::path::Path;
@@ -195,6 +195,11 @@ impl Session {
     fn advance(&mut self, segments: &[Segment]) -> Result<Run> {
         self.settle()?;
         let run = self.ready(ProgramKind::Decode, segments)?;
+        let Executor { plan, memory, .. } = &self.executor;
+        for Segment { sequence, tokens } in segments.iter().filter(|_| strata_system::reads_wait_for_disk()) {
+            let recent = in_history(&self.sequences[*sequence as usize].recent, plan.vision.as_ref());
+            read_ahead::ask_for_step(&plan.programs[run.program()], memory, &recent, tokens.len());
+        }
         self.executor.run(&run)?;
         Ok(run)
     }

@@ -18,7 +18,7 @@ mod wsl;
 
 pub use cores::{cpu_shares, physical_cores};
 pub use disk::{allocated_bytes, same_disk};
-pub use memory::{Mapping, Pages, read_scattered, will_need};
+pub use memory::{Mapping, Pages, read_scattered, reads_wait_for_disk, will_need};
 pub use os::{OS, available_commit_bytes, drop_cached_range, drop_file_cache, free_disk_bytes, gpu_shared_memory_left};
 pub use os::{is_pasting, pin_thread, ram, read_at, stay_at_full_speed, write_at};
 pub use os::{lower_thread_priority, map_large_blocks, trim_heap};

@@ -54,12 +54,17 @@ pub fn will_need(addresses: impl IntoIterator<Item = Range<usize>>) {
     os::will_need(addresses.into_iter().filter(|range| !range.is_empty()));
 }
 
+static HINTS_LEFT: AtomicU32 = AtomicU32::new(0);
+
+/// Whether [`read_scattered`] has lately had to wait for the disk.
+pub fn reads_wait_for_disk() -> bool {
+    HINTS_LEFT.load(Relaxed) > 0
+}
+
 /// Runs `read`, which touches these scattered addresses of a mapped file. The hint costs more than reading them from
 /// the file cache does, so it is given only for a while after a read has had to wait for the disk.
 pub fn read_scattered(addresses: impl IntoIterator<Item = Range<usize>>, read: impl FnOnce()) {
     const HINTS_AFTER_A_WAIT: u32 = 1024;
-    static HINTS_LEFT: AtomicU32 = AtomicU32::new(0);
-
     let is_due = HINTS_LEFT.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1)).is_ok();
     let waits = if is_due { None } else { os::disk_waits() };
     if waits.is_none() {
