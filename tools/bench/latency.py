@@ -50,12 +50,13 @@ def main() -> None:
     parser.add_argument(
         "--follow-ups", type=lambda text: [int(n) for n in text.split(",")], default=[30, 90, 150, 400, 1000, 3000]
     )
-    parser.add_argument("--long", type=int, default=100_000, help="tokens of the long prompt")
+    parser.add_argument("--long", type=int, default=100_000, help="tokens of the long prompt, or 0 for none")
     parser.add_argument("--vocabulary", type=int, default=END_OF_TEXT)
     args = parser.parse_args()
     with serve(args.command, args.vocabulary) as server:
         follow_ups(server, args.depth, args.follow_ups)
-        interruptions(server, args.long)
+        if args.long:
+            interruptions(server, args.long)
 
 
 if __name__ == "__main__":
