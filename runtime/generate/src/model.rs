@@ -145,6 +145,7 @@ pub trait Model {
     /// Undoes a [`Self::save_kv`] of a range of the same length, which may have been elsewhere in the pool.
     fn load_kv(&mut self, range: Range<u32>, offset: u64) -> Result<(), Fault>;
 
+    /// After a decode step, it serves for the position after any of the tokens that were kept.
     fn save_state(&mut self, sequence: u32, offset: u64) -> Result<(), Fault>;
 
     /// Goes to the end of `tokens`, with the state that was saved there, from this slot or from another. The KV entries

@@ -220,7 +220,7 @@ impl Model for Scripted {
         require((1..=self.shape.chunk as usize).contains(&tokens.len()), "a chunk has the wrong size")?;
         self.attend(sequence, tokens.len())?;
         self.pause(self.shape.chunk_micros);
-        (self.rows, self.last_run) = Default::default();
+        (self.rows, self.last_run, self.sequence(sequence).step_start) = Default::default();
         tokens.iter().for_each(|&token| self.read(sequence, token));
         Ok(())
     }
@@ -241,6 +241,7 @@ impl Model for Scripted {
             }
             require(!faults, "the scripted device was lost")?;
             self.attend(sequence, tokens.len())?;
+            self.sequence(sequence).step_start = Some(starts[&sequence]);
             for &token in tokens {
                 self.read(sequence, token);
                 let row = self.sequence(sequence).logits();
@@ -322,8 +323,8 @@ impl Model for Scripted {
     }
 
     fn save_state(&mut self, sequence: u32, offset: u64) -> Result<(), Fault> {
-        let hash = self.sequence(sequence).hash();
-        self.save(offset, self.shape.state_bytes, vec![hash])
+        let hashes = self.sequence(sequence).resumable_hashes();
+        self.save(offset, self.shape.state_bytes, hashes)
     }
 
     fn resume(&mut self, sequence: u32, tokens: &[u32], offset: u64) -> Result<(), Fault> {
@@ -331,7 +332,7 @@ impl Model for Scripted {
         self.reset(sequence)?;
         tokens.iter().for_each(|&token| _ = self.sequence(sequence).push(token));
         let (state_bytes, hash) = (self.shape.state_bytes, self.sequence(sequence).hash());
-        require(state_bytes == 0 || self.load(offset, state_bytes)? == [hash], "the state is another's")
+        require(state_bytes == 0 || self.load(offset, state_bytes)?.contains(&hash), "the state is another's")
     }
 
     fn gauges(&mut self) -> Gauges {

@@ -20,11 +20,18 @@ pub struct Sequence {
     pub spoilt: Option<usize>,
     /// Up to here its KV entries are known to be in place.
     pub checked: usize,
+    /// Where its last decode step began, unless a chunk has followed.
+    pub step_start: Option<usize>,
 }
 
 impl Sequence {
     pub fn hash(&self) -> u64 {
         self.trail.last().map_or(0, |(hash, _)| *hash)
+    }
+
+    /// Of each position that its state could resume from.
+    pub fn resumable_hashes(&self) -> Vec<u64> {
+        self.step_start.map_or(vec![self.hash()], |start| self.trail[start..].iter().map(|(hash, _)| *hash).collect())
     }
 
     /// Returns the token's KV entry.

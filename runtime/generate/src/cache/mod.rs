@@ -159,9 +159,15 @@ impl Cache {
         }
     }
 
-    /// Remembers where an active sequence is now.
-    pub fn snapshot(&mut self, model: &mut dyn Model, id: RequestId, kind: SnapshotKind) -> Result<(), Fault> {
-        self.snapshots.add(model, &mut self.pages, &self.sequences[&id], kind, false)
+    /// Remembers where an active sequence is now, or was after any token of the decode step that has just run.
+    pub fn snapshot(
+        &mut self,
+        model: &mut dyn Model,
+        id: RequestId,
+        position: u32,
+        kind: SnapshotKind,
+    ) -> Result<(), Fault> {
+        self.snapshots.add(model, &mut self.pages, (&self.sequences[&id], position as usize), kind, false)
     }
 
     /// Frees all that the sequence has, or leaves it to the prefix cache.
@@ -172,7 +178,13 @@ impl Cache {
         match ending {
             // It has just run, so its state is in a slot, which the next sequence overwrites.
             Ending::NonFinite => self.snapshots.distrust(&sequence.tokens, &mut self.pages),
-            _ => self.snapshots.add(model, &mut self.pages, &sequence, SnapshotKind::Turn, true)?,
+            _ => self.snapshots.add(
+                model,
+                &mut self.pages,
+                (&sequence, sequence.tokens.len()),
+                SnapshotKind::Turn,
+                true,
+            )?,
         }
         if matches!(ending, Ending::Finite) {
             self.snapshots.confirm(&sequence.tokens, &mut self.pages);

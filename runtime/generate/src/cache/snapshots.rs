@@ -89,7 +89,7 @@ impl Snapshots {
         }
     }
 
-    /// Remembers a point of a sequence, if there is room or something less useful to evict.
+    /// Remembers a sequence up to `position`, if there is room or something less useful to evict.
     ///
     /// A sequence that has ended `leaves` its state to the snapshot, wherever it is. One in a slot then serves until
     /// the slot is needed, even without room for a copy.
@@ -97,17 +97,17 @@ impl Snapshots {
         &mut self,
         model: &mut dyn Model,
         pages: &mut Pages,
-        sequence: &super::Sequence,
+        (sequence, position): (&super::Sequence, usize),
         kind: SnapshotKind,
         leaves: bool,
     ) -> Result<(), Fault> {
         self.last_id += 1;
-        let common: Vec<_> =
-            self.all.iter().map(|other| (other.id, common_prefix(&other.tokens, &sequence.tokens))).collect();
+        let tokens = &sequence.tokens[..position];
+        let common: Vec<_> = self.all.iter().map(|other| (other.id, common_prefix(&other.tokens, tokens))).collect();
         let fallbacks = self.all.iter().zip(&common).map(|(other, &(id, common))| (id, self.reach(other, common)));
         let mut new = Snapshot {
             id: self.last_id,
-            tokens: sequence.tokens.clone(),
+            tokens: tokens.into(),
             pages: Vec::new(),
             state: if leaves { sequence.state } else { State::default() },
             kind,

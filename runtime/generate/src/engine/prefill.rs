@@ -142,7 +142,8 @@ impl Engine<'_> {
         let stop = reading.stops.iter().copied().find(|&(stop, _)| stop > start && stop < end);
         let left = stop.map_or(end, |(stop, _)| stop) - start;
         let is_chunk = left > self.model.steps_per_chunk() * rows;
-        let count = if is_chunk { chunk.min(left - u32::from(stop.is_none())) } else { rows.min(left) };
+        // A step need not end at a stop, since its state serves for any of its tokens.
+        let count = if is_chunk { chunk.min(left - u32::from(stop.is_none())) } else { rows.min(end - start) };
         let (tokens, position) = (&reading.request.prompt[start as usize..][..count as usize], start + count);
         self.cache.activate(self.model, &[id])?;
         self.cache.claim(self.model, id, position)?;
@@ -158,15 +159,17 @@ impl Engine<'_> {
         listeners.of(id).prefill(reading.progress(position, self.model.now()));
 
         let is_due = count == chunk && position - reading.last_snapshot >= (context / 16).min(2048);
-        let kind = match stop {
-            Some((stop, kind)) if stop == position => Some(kind),
+        let is_passed = |&(stop, _): &(u32, SnapshotKind)| start < stop && stop <= position && stop < end;
+        let mut due: Vec<_> = reading.stops.iter().copied().filter(is_passed).collect();
+        if state_bytes == 0 && position == end {
             // Without state a snapshot costs nothing, and lets others share the prompt during the answer.
-            _ if state_bytes == 0 => (position == end).then_some(SnapshotKind::Turn),
-            _ => (is_due && position < end).then_some(SnapshotKind::Interval),
-        };
-        if let Some(kind) = kind {
+            due.push((position, SnapshotKind::Turn));
+        } else if state_bytes > 0 && due.is_empty() && is_due && position < end {
+            due.push((position, SnapshotKind::Interval));
+        }
+        for (position, kind) in due {
             reading.last_snapshot = position;
-            self.cache.snapshot(self.model, id, kind)?;
+            self.cache.snapshot(self.model, id, position, kind)?;
         }
         if let Some(Waiting { request, uncached, .. }) = self.waiting.first_mut() {
             *uncached = request.prompt.len() - self.cache.cached(&request.prompt);

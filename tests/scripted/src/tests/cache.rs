@@ -93,3 +93,17 @@ fn nothing_that_the_cache_holds_changes_an_answer() {
         assert!(hits > if conversation_bytes < 40_000 { 1 } else { 36 }, "case {case}: {hits} hits");
     }
 }
+
+#[test]
+fn a_snapshot_costs_a_short_prompt_no_step_of_its_own() {
+    let mut model = Scripted::new(SHAPE);
+    let mut engine = engine(&mut model, Speculation::Off);
+    let mut complete = |tokens: &[u32]| {
+        let mut request = chat_format(Speculation::Off).completion(tokens.into()).unwrap();
+        request.max_tokens = Some(1);
+        run_for(&mut engine, request, u32::MAX).1.cached_tokens
+    };
+    assert_eq!([complete(&[97, 98, 99, 100, 101, 102]), complete(&[97, 98, 99, 100, 101, 120, 121])], [0, 5]);
+    drop(engine);
+    assert_eq!(model.counts.steps, [((1, 6), 1), ((1, 2), 1)].into());
+}

@@ -37,12 +37,12 @@ pub fn check_taking_back(options: &str, count: usize) {
 pub fn check_snapshots(options: &str) {
     let mut session = fixture_with_draft(options).session();
     session.prefill(0, &TOKENS[..66]).unwrap();
-    // The snapshot falls inside a key block, and after a window that was partly taken back.
-    session.decode_one(0, &[&TOKENS[66..69], &[1, 2]].concat()).unwrap();
-    session.keep(0, 3);
+    // The snapshot falls inside a key block, and inside a step whose further tokens are taken back after it.
+    session.decode_one(0, &[&TOKENS[66..69], &[1, 2, 3, 4, 5]].concat()).unwrap();
     let records_at = session.capacities().state_bytes.next_multiple_of(256);
     session.save_state(0, 0).unwrap();
     session.save_kv(0..69, records_at).unwrap();
+    session.resume(0, &TOKENS[..69], 0).unwrap();
     let go_on = |session: &mut Session| {
         session.draft(0, TOKENS[69], 0).unwrap();
         let guess = row(session, 0);
