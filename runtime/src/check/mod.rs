@@ -21,6 +21,7 @@ use crate::host::{CpuOptions, Processor};
 use crate::{Error, Result};
 use coding::Coding;
 use compare::{Deviation, Sample};
+use rayon::prelude::*;
 use std::borrow::Cow;
 use std::collections::BTreeSet;
 use std::ops::Range;
@@ -189,7 +190,7 @@ impl Checker {
                 if let Some(copies) = copies.as_mut().filter(|_| comparison.steps.clone().rfind(touches) == Some(step))
                 {
                     copies.found = pages(copies.reference.len())?;
-                    executor.memory.read(executor.memory.buffer(access.buffer), &mut copies.found)?;
+                    read(executor, access.buffer, &mut copies.found)?;
                 }
             }
         }
@@ -331,7 +332,7 @@ fn fetch(
         }
         _ => bytes,
     };
-    executor.memory.read(executor.memory.buffer(access.buffer), &mut reference[..used])?;
+    read(executor, access.buffer, &mut reference[..used])?;
     let before = if coding == Some(Coding::Sum) { reference.to_vec() } else { Vec::new() };
     Ok(Some(Copies { reference, before, found: pages(0)? }))
 }
@@ -339,4 +340,11 @@ fn fetch(
 fn pages(bytes: usize) -> Result<Pages> {
     Pages::zeroed(bytes)
         .map_err(|error| Error::Unfit(format!("cannot allocate {bytes} bytes to check an operation: {error}")))
+}
+
+/// Has all cores fault the pages in, which takes longer than the copy.
+fn read(executor: &Executor, buffer: BufferId, out: &mut [u8]) -> Result<()> {
+    let touch = |part: &mut [u8]| part.iter_mut().step_by(4096).for_each(|byte| *byte = std::hint::black_box(0));
+    out.par_chunks_mut(2 << 20).for_each(touch);
+    executor.memory.read(executor.memory.buffer(buffer), out)
 }
