@@ -11,7 +11,7 @@ use strata_plan::{Cpu, Os};
 const RESIDENT: &str = "--gpu h100 --ram 128GB --ctx 256k --kv f16 --chunk 8192";
 const IN_11_GIB: &str = "--gpu h100:11GiB --ram 128GB --ctx 33280 --kv int8 --kv-resident 33280 --chunk 8192";
 const IN_6_GIB: &str = "--gpu h100:6.5GiB --ram 128GB --ctx 32k";
-const DESKTOP: &str = "--gpu rtx5070 --ram 64GB --ctx 128k --kv int8 --cubin-arch sm_90";
+const DESKTOP: &str = "--gpu rtx5070 --ram 64GB --ctx 128k --kv int8 --kv-resident 16k --cubin-arch sm_90";
 
 /// The H100's multiprocessors and the Xeon's threads that a run had.
 type Share = (u32, u32, Cpu);
@@ -21,19 +21,19 @@ const AS_A_DESKTOP: Share = (48, 6, Cpu::X86_64V3);
 /// The file, the plan, the machine, and the speeds of decode and prefill.
 #[rustfmt::skip]
 const RUNS: &[(&str, [&str; 2], Share, f64, f64)] = &[
-    ("q2_0", [RESIDENT, ""], ALL, 381.0, 22_314.0),
-    ("q2_0", [RESIDENT, ""], (48, 16, Cpu::X86_64V4), 225.0, 9941.0),
-    ("q2_0", [RESIDENT, ""], (28, 16, Cpu::X86_64V4), 150.0, 6185.0),
-    ("iq3_xxs", [RESIDENT, ""], ALL, 309.0, 21_108.0),
-    ("iq3_s", [RESIDENT, ""], ALL, 313.0, 21_391.0),
+    ("q2_0", [RESIDENT, ""], ALL, 382.0, 23_171.0),
+    ("q2_0", [RESIDENT, ""], (48, 16, Cpu::X86_64V4), 227.0, 9858.0),
+    ("q2_0", [RESIDENT, ""], (28, 16, Cpu::X86_64V4), 155.0, 6247.0),
+    ("iq3_xxs", [RESIDENT, ""], ALL, 329.0, 21_733.0),
+    ("iq3_s", [RESIDENT, ""], ALL, 311.0, 21_582.0),
     ("q2_0", [IN_11_GIB, ""], ALL, 190.0, 14_268.0),
     ("q2_0", [IN_11_GIB, ""], ALL, 185.0, 14_140.0),
     ("iq3_xxs", [IN_11_GIB, ""], ALL, 147.0, 12_416.0),
     ("iq3_s", [IN_11_GIB, ""], ALL, 132.0, 11_219.0),
     ("iq3_s", [IN_11_GIB, ""], ALL, 116.0, 10_287.0),
     ("iq3_s", [IN_6_GIB, ""], ALL, 99.5, 6354.0),
-    ("iq3_s", [DESKTOP, ""], AS_A_DESKTOP, 84.6, 6798.0),
-    ("q2_0", [DESKTOP, "--sequences 2"], AS_A_DESKTOP, 150.0, 7547.0),
+    ("iq3_s", [DESKTOP, "--expert-slots 52"], AS_A_DESKTOP, 84.6, 6798.0),
+    ("q2_0", [DESKTOP, "--expert-slots 90"], AS_A_DESKTOP, 150.0, 7547.0),
     ("granite", ["--gpu none --ram 128GB", "--ctx 512"], ALL, 130.0, 2100.0),
     ("granite", ["--gpu none --ram 128GB", "--ctx 4096"], ALL, 94.0, 1360.0),
 ];

@@ -45,7 +45,8 @@ pub(super) fn survey(plan: &Plan, layers: usize) -> (Vec<Vram>, Vec<f64>) {
                 Role::Scratch | Role::Exchange if has_scratch.contains(&buffer.arena) => {
                     scratch_end = scratch_end.max(buffer.offset + buffer.bytes)
                 }
-                Role::Slots { .. } => {
+                // The draft block's slots do nothing for the trunk.
+                Role::Slots { experts, .. } if seen.contains(&experts) => {
                     caches_end = caches_end.max(buffer.offset + buffer.bytes);
                     caches += buffer.bytes;
                 }

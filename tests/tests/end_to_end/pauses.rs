@@ -1,6 +1,10 @@
 //! A host that stops in the middle of a step, so that kernels give up on it, changes nothing but the time.
 
 use crate::support::*;
+use std::sync::Arc;
+use strata_generate::Model;
+use strata_run::{Session, driver};
+use strata_tests::emulator::{EmulatedDriver, Options, emulated_gpu};
 
 fn check(built: &Built, step: usize, pauses: &str, options: &str) {
     let options = format!("--step {step} --skip-checks --emulate-pause={pauses} {options}");
@@ -28,4 +32,22 @@ fn with_two_gpus_on_the_emulator() {
         let built = fixture(&format!("{PAIR} --split {split} --expert-slots 5"));
         check(&built, 3, "post:5,post:23", "--link-share 0.5");
     }
+}
+
+/// The fifth `post` is the draft block's.
+#[test]
+#[ignore = "slow"]
+fn in_a_draft_on_the_emulator() {
+    fn pausing() -> driver::Result<Arc<dyn driver::Driver>> {
+        let (gpus, pauses) = (vec![emulated_gpu(86, 12 << 30)], vec![("post".into(), 5)]);
+        Ok(Arc::new(EmulatedDriver::new(Options { gpus, pauses, ..Options::default() })))
+    }
+    let built = fixture_with_draft(&format!("{AMPERE} --expert-slots 5"));
+    let (mut session, mut found) = (Session::open(&built.path(), pausing).unwrap(), Table::default());
+    for tokens in TOKENS[..4].windows(2) {
+        session.decode_one(0, &tokens[..1]).unwrap();
+        session.draft(0, tokens[1], 0).unwrap();
+        found.0.push(row(&mut session, 0));
+    }
+    found.assert_near(&expected("mtp-logits").rows(1..4), &MANIFEST["mtp"]["tolerances"]["float"], "paused drafts");
 }
