@@ -137,10 +137,13 @@ impl CostModel {
             let computing = layers.iter().chain(head).map(|layer| gpu.prefill_seconds(&layer.prefill)).sum();
 
             let (total, mut streaming) = (self.expert_bytes(share).max(1.0), 0.0);
-            let hits = expected_hit_rate(held.in_decode / total);
-            let all_hits = peer.map_or(hits, |(_, more)| expected_hit_rate((held.in_decode + more.in_decode) / total));
+            let extra = layers.iter().filter_map(|layer| layer.experts).map(|each| each.extra_cached * all_bytes(each));
+            let least_cached = (held.in_decode - extra.sum::<f64>()) / total;
             for layer in layers.iter().filter(|_| offloads) {
                 let Some(experts) = layer.experts else { continue };
+                let cached = least_cached + experts.extra_cached;
+                let hits = expected_hit_rate(cached);
+                let all_hits = peer.map_or(hits, |(_, more)| expected_hit_rate(cached + more.in_decode / total));
                 let (used_bytes, on_peer) = (experts.used * experts.bytes_each, all_hits - hits);
                 let asks_peer = (1.0 - (1.0 - on_peer).powf(experts.used)) * host.crossing_seconds();
                 let peer_seconds = peer.map_or(0.0, |(peer, _)| asks_peer + peer.reading_seconds(on_peer * used_bytes));

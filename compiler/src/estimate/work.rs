@@ -2,8 +2,9 @@
 
 use super::DEPTH;
 use crate::explain::traffic;
+use std::collections::BTreeMap;
 use strata_plan::op::{Attention, Op, Routed, Shape};
-use strata_plan::{Action, Place, Plan, Program, ProgramKind, Queue, Role, Step, WeightType};
+use strata_plan::{Action, BufferId, Place, Plan, Program, ProgramKind, Queue, Role, Step, WeightType};
 use strata_quant::layout::expert_bytes;
 
 #[derive(Clone, Default)]
@@ -54,13 +55,15 @@ pub(super) struct Experts {
     pub codebook_share: f64,
     /// Where they are if they are offloaded.
     pub home: Place,
+    /// The share of them that is cached beyond that of the GPU's layer with the fewest slots.
+    pub extra_cached: f64,
 }
 
 /// The trunk's `layers`, and then the head with the draft block.
 pub(super) fn survey(plan: &Plan, layers: usize) -> Vec<Layer> {
     let mut all = vec![Layer::default(); layers + 1];
     let program = |kind| plan.programs.iter().find(|each| each.kind == kind).expect("every plan has one");
-    let depth = DEPTH.min(plan.model.context);
+    let (depth, extra_cached) = (DEPTH.min(plan.model.context), extra_cached(plan));
     for program in [ProgramKind::Decode, ProgramKind::Prefill].map(program) {
         let prefill = program.kind == ProgramKind::Prefill;
         // A prompt's middle chunk stands for them all.
@@ -90,7 +93,7 @@ pub(super) fn survey(plan: &Plan, layers: usize) -> Vec<Layer> {
                 *flops += f64::from(tokens) * attention_flops(op, position + tokens / 2 + 1, tile);
                 run.link_bytes += if prefill { 0.0 } else { missing_page_bytes(op, depth) };
             }
-            layer.experts = layer.experts.or(operation.op.routed().map(|routed| experts(plan, routed)));
+            layer.experts = layer.experts.or(operation.op.routed().map(|routed| experts(plan, routed, &extra_cached)));
         }
     }
     all
@@ -162,13 +165,28 @@ fn codebook_share(matrices: &[(Shape, u32)]) -> f64 {
     looked_up.map(weights).sum::<f64>() / matrices.iter().map(weights).sum::<f64>().max(1.0)
 }
 
-fn experts(plan: &Plan, routed: &Routed) -> Experts {
+/// By each offloaded weight.
+fn extra_cached(plan: &Plan) -> BTreeMap<BufferId, f64> {
+    let caches = plan.buffers.iter().filter_map(|buffer| {
+        let Role::Slots { experts, .. } = buffer.role else { return None };
+        Some((experts, buffer.arena, buffer.bytes as f64 / plan.buffers[experts.index()].bytes as f64))
+    });
+    let (caches, mut extra): (Vec<_>, _) = (caches.collect(), BTreeMap::new());
+    for &(experts, arena, share) in &caches {
+        let least = caches.iter().filter(|other| other.1 == arena).map(|other| other.2).fold(share, f64::min);
+        *extra.entry(experts).or_default() += share - least;
+    }
+    extra
+}
+
+fn experts(plan: &Plan, routed: &Routed, extra_cached: &BTreeMap<BufferId, f64>) -> Experts {
     Experts {
         count: routed.router.shape.rows.into(),
         used: routed.used.into(),
         bytes_each: expert_bytes(routed) as f64,
         codebook_share: codebook_share(&routed_matrices(routed)),
         home: plan.arenas[plan.buffers[routed.experts.index()].arena as usize].place,
+        extra_cached: extra_cached.get(&routed.experts).copied().unwrap_or(0.0),
     }
 }
 

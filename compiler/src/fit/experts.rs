@@ -57,20 +57,25 @@ pub struct ExpertPlacement {
     pub pinned_bytes: u64,
     pub pageable_bytes: u64,
     pub disk_bytes: u64,
+    #[serde(skip)]
+    hit_rate: f64,
 }
 
 impl ExpertPlacement {
     /// `None` if all experts are resident.
     pub fn of(plan: &Plan) -> Option<Self> {
-        let (mut placement, mut seen) = (Self::default(), std::collections::BTreeSet::new());
+        let (mut placement, mut seen) = (Self::default(), std::collections::BTreeMap::new());
         for buffer in &plan.buffers {
             let Role::Slots { experts, slot_bytes } = buffer.role else { continue };
             let weight = &plan.buffers[experts.index()];
             placement.slots += buffer.bytes / u64::from(slot_bytes);
             // A peer has slots for the same experts.
-            if !seen.insert(experts) {
+            let share = buffer.bytes as f64 / weight.bytes as f64;
+            if let Some(cached) = seen.get_mut(&experts) {
+                *cached += share;
                 continue;
             }
+            seen.insert(experts, share);
             placement.experts += weight.bytes / u64::from(slot_bytes);
             *match plan.arenas[weight.arena as usize].place {
                 Place::Pinned => &mut placement.pinned_bytes,
@@ -79,6 +84,7 @@ impl ExpertPlacement {
             } += weight.bytes;
         }
         placement.slots = placement.slots.min(placement.experts);
+        placement.hit_rate = seen.values().copied().map(expected_hit_rate).sum::<f64>() / seen.len() as f64;
         (placement.experts > 0).then_some(placement)
     }
 
@@ -90,7 +96,7 @@ impl ExpertPlacement {
             grouped(self.slots),
             grouped(self.experts),
             100.0 * share,
-            100.0 * expected_hit_rate(share).min(if share < 1.0 { 0.99 } else { 1.0 })
+            100.0 * self.hit_rate.min(if share < 1.0 { 0.99 } else { 1.0 })
         )];
         if self.pageable_bytes > 0 {
             notes.push(format!(

@@ -40,6 +40,10 @@ impl Arenas {
         self.find(name, place).map_or(0, |arena| self.arenas[arena].bytes)
     }
 
+    pub fn is_pinned(&self, buffer: usize) -> bool {
+        self.spans[buffer].is_some_and(|span| self.arenas[span.arena as usize].place == Place::Pinned)
+    }
+
     /// Where a buffer ends, if it is in this arena.
     pub fn end_in(&self, buffer: usize, name: &str, place: Place) -> Option<u64> {
         let span = self.spans[buffer]?;

@@ -23,35 +23,23 @@ pub(super) struct Demand {
 
 pub(super) enum Home {
     /// Bytes of its own in this arena.
-    Own {
-        arena: &'static str,
-        place: Place,
-    },
+    Own { arena: &'static str, place: Place },
     /// Bytes that it shares with buffers that are live at other times.
-    Scratch {
-        arena: String,
-        place: Place,
-    },
+    Scratch { arena: String, place: Place },
     /// Bytes of its own at the end of a GPU's scratch, which an expert cache may use between chunks.
-    AfterScratch {
-        device: u32,
-    },
+    AfterScratch { device: u32 },
     /// Its place in a mapped file. It counts against the RAM if it is `resident`.
-    Mapped {
-        arena: &'static str,
-        range: FileRange,
-        resident: bool,
-    },
+    Mapped { arena: &'static str, range: FileRange, resident: bool },
     ExpertCache {
         device: u32,
         slot_bytes: u64,
+        /// The index of the weight, unless it is the draft block's.
+        trunk_experts: Option<usize>,
     },
     /// The best kind of host memory that is left, or else its place in the pack.
     Offloaded(FileRange),
     /// Pinned memory if the host has room, or else this GPU.
-    Embeddings {
-        device: u32,
-    },
+    Embeddings { device: u32 },
     /// Host memory, pinned if the experts leave room.
     Conversations,
 }
@@ -132,7 +120,12 @@ pub(super) fn demands(graph: &Graph, lowered: &Lowered, usages: &[Usage], gpus: 
             Kind::ExpertCache { experts, slot_bytes } => Demand {
                 bytes: usages[experts.index()].bytes,
                 role: Role::Slots { experts, slot_bytes },
-                home: Home::ExpertCache { device: owner, slot_bytes: slot_bytes.into() },
+                home: Home::ExpertCache {
+                    device: owner,
+                    slot_bytes: slot_bytes.into(),
+                    trunk_experts: matches!(lowered.buffers[experts].kind.packed(), Some((Pack::Model, _)))
+                        .then_some(experts.index()),
+                },
             },
         }
     });

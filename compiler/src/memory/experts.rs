@@ -4,6 +4,12 @@ use super::arenas::Arenas;
 use super::demand::{Demand, Home, SCRATCH, WEIGHTS};
 use strata_plan::{BUFFER_ALIGNMENT, EXPERT_RELAY_BYTES, Place};
 
+/// A layer that is not pinned gets slots for this part of its experts more than the others. At the measured hit rates, a
+/// further slot then saves both kinds about as much time.
+const UNPINNED_EXTRA_PART: u64 = 8;
+/// What a pinned layer keeps even so: its prefetches and pulls each take a slot.
+const LEAST_PULLING_SLOTS: u64 = 24;
+
 /// In one arena.
 pub(super) fn offloaded_bytes(demands: &[Demand]) -> u64 {
     let offloaded = demands.iter().filter(|demand| matches!(demand.home, Home::Offloaded(_)));
@@ -24,6 +30,14 @@ pub(super) fn place_embeddings(arenas: &mut Arenas, demands: &[Demand], ram: u64
     }
 }
 
+struct Cache {
+    buffer: usize,
+    slot_bytes: u64,
+    experts: u64,
+    /// No miss can cross the link, so each costs about twice as much.
+    is_unpinned: bool,
+}
+
 /// Each of a GPU's layers gets `slots`, or else as many as fit in its scratch arena and `spare` more bytes.
 ///
 /// The caches `start` where the scratch of the decode steps ends, so that a chunk's lies over the first layers'.
@@ -35,24 +49,41 @@ pub(super) fn place_caches(
     spare: u64,
     slots: Option<u32>,
 ) {
-    let caches = demands.iter().enumerate().filter_map(|(id, demand)| match demand.home {
-        Home::ExpertCache { device, slot_bytes } if device == gpu => Some((id, slot_bytes, demand.bytes)),
+    let caches = demands.iter().enumerate().filter_map(|(buffer, demand)| match demand.home {
+        Home::ExpertCache { device, slot_bytes, trunk_experts } if device == gpu => {
+            let is_unpinned = trunk_experts.is_some_and(|experts| !arenas.is_pinned(experts));
+            Some(Cache { buffer, slot_bytes, experts: demand.bytes / slot_bytes, is_unpinned })
+        }
         _ => None,
     });
     let (caches, place): (Vec<_>, _) = (caches.collect(), Place::Gpu { device: gpu });
     let padding = BUFFER_ALIGNMENT * caches.len() as u64;
     let room = (arenas.size_of(SCRATCH, place) + spare).saturating_sub(start + padding);
-    let one_each = caches.iter().map(|(_, slot_bytes, _)| slot_bytes).sum::<u64>().max(1);
-    let (each, mut left) = slots.map_or((room / one_each, room % one_each), |slots| (slots.into(), 0));
+    let counts = slots.map_or_else(|| share_out(&caches, room), |slots| vec![slots.into(); caches.len()]);
     let mut end = start;
-    for (id, slot_bytes, most_bytes) in caches {
-        let one_more = left >= slot_bytes;
-        left -= if one_more { slot_bytes } else { 0 };
-        let bytes = (each + u64::from(one_more)).min(most_bytes / slot_bytes) * slot_bytes;
-        let offset = end.next_multiple_of(BUFFER_ALIGNMENT);
-        arenas.put(id, SCRATCH, place, offset, bytes);
+    for (cache, count) in caches.iter().zip(counts) {
+        let (offset, bytes) = (end.next_multiple_of(BUFFER_ALIGNMENT), count.min(cache.experts) * cache.slot_bytes);
+        arenas.put(cache.buffer, SCRATCH, place, offset, bytes);
         end = offset + bytes;
     }
+}
+
+/// How many slots each cache gets of `room` bytes.
+fn share_out(caches: &[Cache], room: u64) -> Vec<u64> {
+    let unpinned = || caches.iter().filter(|cache| cache.is_unpinned);
+    let one_each = caches.iter().map(|cache| cache.slot_bytes).sum::<u64>().max(1);
+    let one_each_unpinned = unpinned().map(|cache| cache.slot_bytes).sum::<u64>();
+    let (equal, experts) = (room / one_each, unpinned().map(|cache| cache.experts).min().unwrap_or(0));
+    let affordable = equal.saturating_sub(LEAST_PULLING_SLOTS) * one_each / one_each_unpinned.max(1);
+    let extra = (experts / UNPINNED_EXTRA_PART).min(affordable).min(experts.saturating_sub(equal + 1));
+    let rest = room - extra * one_each_unpinned;
+    let mut left = rest % one_each;
+    let count = |cache: &Cache| {
+        let one_more = left >= cache.slot_bytes;
+        left -= if one_more { cache.slot_bytes } else { 0 };
+        rest / one_each + u64::from(one_more) + if cache.is_unpinned { extra } else { 0 }
+    };
+    caches.iter().map(count).collect()
 }
 
 /// Layer by layer, since only the runtime learns which experts are cold. The OS's file cache then keeps the warm ones
@@ -76,5 +107,21 @@ pub(super) fn place_offloaded(arenas: &mut Arenas, demands: &[Demand], ram: u64,
             if room <= pinnable { ("experts", Place::Pinned) } else { ("pageable experts", Place::Host) };
         arenas.append(id, name, place, demand.bytes);
         (ram, pinnable) = (ram - room, pinnable.saturating_sub(room));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn unpinned_layers_get_more_slots_while_the_others_keep_room_for_their_pulls() {
+        let shares = |unpinned: [bool; 2], slots: u64| {
+            let caches = unpinned.map(|is_unpinned| Cache { buffer: 0, slot_bytes: 10, experts: 512, is_unpinned });
+            share_out(&caches, 10 * slots + 9)
+        };
+        assert_eq!([shares([false; 2], 121), shares([true; 2], 121)], [[61, 60]; 2]);
+        let mixed = [40, 60, 120, 1000, 1024].map(|slots| shares([false, true], slots));
+        assert_eq!(mixed, [[20, 20], [24, 36], [28, 92], [495, 505], [512, 512]]);
     }
 }

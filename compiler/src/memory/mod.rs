@@ -71,6 +71,8 @@ pub(crate) fn plan(graph: &Graph, lowered: &Lowered, target: &Target, options: &
     experts::place_embeddings(&mut arenas, &demands, ram, target.host.pinned_budget_bytes);
     let pinned = arenas.bytes_in(Place::Pinned);
     let most_pinned = pinned.saturating_add(experts::offloaded_bytes(&demands)).min(target.host.pinned_budget_bytes);
+    let pinnable = target.host.pinned_budget_bytes.saturating_sub(pinned);
+    experts::place_offloaded(&mut arenas, &demands, ram.saturating_sub(pinned), pinnable, target.devices.len());
     for (index, device) in (0..).zip(&mut target.devices) {
         device.overhead_bytes += driver::bytes(lowered, index, most_pinned);
         let taken = arenas.bytes_in(Place::Gpu { device: index }).saturating_add(device.overhead_bytes);
@@ -80,9 +82,6 @@ pub(crate) fn plan(graph: &Graph, lowered: &Lowered, target: &Target, options: &
     }
 
     let host = &target.host;
-    let pinnable = host.pinned_budget_bytes.saturating_sub(pinned);
-    experts::place_offloaded(&mut arenas, &demands, ram.saturating_sub(pinned), pinnable, target.devices.len());
-
     let conversations = graph.ports.conversations.index();
     if let Demand { bytes, home: Home::Conversations, .. } = demands[conversations] {
         // A GPU copies to pinned memory ten times as fast.
