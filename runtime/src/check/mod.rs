@@ -21,7 +21,6 @@ use crate::host::{CpuOptions, Processor};
 use crate::{Error, Result};
 use coding::Coding;
 use compare::{Deviation, Sample};
-use rayon::prelude::*;
 use std::borrow::Cow;
 use std::collections::BTreeSet;
 use std::ops::Range;
@@ -344,7 +343,6 @@ fn pages(bytes: usize) -> Result<Pages> {
 
 /// Has all cores fault the pages in, which takes longer than the copy.
 fn read(executor: &Executor, buffer: BufferId, out: &mut [u8]) -> Result<()> {
-    let touch = |part: &mut [u8]| part.iter_mut().step_by(4096).for_each(|byte| *byte = std::hint::black_box(0));
-    out.par_chunks_mut(2 << 20).for_each(touch);
+    crate::memory::touch(out);
     executor.memory.read(executor.memory.buffer(buffer), out)
 }

@@ -3,6 +3,8 @@
 mod arenas;
 mod pinning;
 
+pub use pinning::touch;
+
 use crate::Result;
 use crate::driver::Transfer;
 use crate::files::OpenFile;

@@ -9,6 +9,7 @@ use crate::driver::{self, Pinned};
 use crate::gpus::Gpus;
 use crate::machine::rebuild_advice;
 use crate::{Error, Result};
+use rayon::prelude::*;
 use std::ops::Range;
 use strata_command::console;
 use strata_command::units::{GIB, MIB, size};
@@ -189,10 +190,7 @@ impl Pinning<'_> {
 
 /// Makes the OS provide every page, on all cores.
 pub fn touch(pages: &mut [u8]) {
-    let share = pages.len().div_ceil(strata_system::physical_cores()).next_multiple_of(LARGE_BYTES as usize);
-    std::thread::scope(|scope| {
-        for part in pages.chunks_mut(share) {
-            scope.spawn(|| part.iter_mut().step_by(PAGE_BYTES).for_each(|byte| *byte = std::hint::black_box(0)));
-        }
-    });
+    let touch_part =
+        |part: &mut [u8]| part.iter_mut().step_by(PAGE_BYTES).for_each(|byte| *byte = std::hint::black_box(0));
+    pages.par_chunks_mut(LARGE_BYTES as usize).for_each(touch_part);
 }
