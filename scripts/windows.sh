@@ -37,3 +37,9 @@ use_wine() {
     [ -f "$library" ] ||
         x86_64-w64-mingw32-gcc -shared -nostdlib -Wl,--entry=0 -o "$library" tests/windows/bcryptprimitives.def
 }
+
+# Debian's server ends as soon as it is idle, and drops a program that connects just then. `wineserver --kill` ends this one.
+# Wine's services start here, or they would hold the first program's pipes open.
+keep_wine_running() {
+    wineserver --wait && { wineserver --persistent=600 && wine wineboot; } >/dev/null 2>&1
+}
