@@ -1,16 +1,17 @@
 //! What a plan needs of its runtime, by name, so that an older runtime can say which it lacks.
 
 use crate::op::Op;
-use crate::{Action, ExpertStep, Plan, ProgramKind, Step};
+use crate::{Action, ExpertStep, Place, Plan, ProgramKind, Step};
 use std::collections::BTreeSet;
 
 type IsNeeded = fn(&Plan) -> bool;
 
-const FEATURES: [(&str, IsNeeded); 8] = [
+const FEATURES: [(&str, IsNeeded); 9] = [
     ("cuda", |plan| !plan.target.devices.is_empty()),
     ("sequences", |plan| plan.model.sequences > 1),
     ("expert-offload", |plan| plan.offloaded_experts().next().is_some()),
     ("expert-prefetch", |plan| steps(plan).filter_map(Step::expert_accesses).any(|each| each.prefetch.is_some())),
+    ("partly-pinned", |plan| plan.arenas.iter().any(|arena| matches!(arena.place, Place::PartlyPinned { .. }))),
     ("cpu-prefill-share", |plan| steps(plan).any(|step| step.action == Action::Experts(ExpertStep::Share))),
     ("paged-kv", |plan| {
         let mut operations = plan.programs.iter().flat_map(|program| &program.operations);

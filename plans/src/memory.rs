@@ -25,6 +25,20 @@ pub struct Arena {
     pub bytes: u64,
 }
 
+impl Arena {
+    pub fn pinned_bytes(&self) -> u64 {
+        match self.place {
+            Place::Pinned => self.bytes,
+            Place::PartlyPinned { bytes } => bytes,
+            Place::Host | Place::Mapped { .. } | Place::Gpu { .. } => 0,
+        }
+    }
+
+    pub fn pinned_share(&self) -> f64 {
+        self.pinned_bytes() as f64 / self.bytes.max(1) as f64
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Place {
     /// Ordinary host memory.
@@ -35,6 +49,8 @@ pub enum Place {
     Mapped { file: u32 },
     /// Memory of one of [`crate::Target::devices`].
     Gpu { device: u32 },
+    /// Host memory for offloaded experts, of which `bytes` are page-locked: the same share of each buffer, from its start.
+    PartlyPinned { bytes: u64 },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]

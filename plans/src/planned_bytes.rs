@@ -1,6 +1,6 @@
 //! What a plan takes of each kind of memory. Sums saturate, so these hold for unverified plans too.
 
-use crate::{BufferId, Place, Plan, Role};
+use crate::{Arena, BufferId, Place, Plan, Role};
 
 impl Plan {
     /// The device's arenas and the driver's overhead.
@@ -17,15 +17,18 @@ impl Plan {
             let place = self.arenas.get(buffer.arena as usize).map(|arena| arena.place);
             matches!((place, &buffer.role), (Some(Place::Mapped { .. }), Role::Weight(weight)) if !weight.in_place)
         });
-        [self.target.host.overhead_bytes, self.bytes_in(Place::Host), self.pinned_bytes()]
+        let is_allocated =
+            |arena: &&Arena| matches!(arena.place, Place::Host | Place::Pinned | Place::PartlyPinned { .. });
+        [self.target.host.overhead_bytes]
             .into_iter()
+            .chain(self.arenas.iter().filter(is_allocated).map(|arena| arena.bytes))
             .chain(resident.map(|buffer| buffer.bytes))
             .fold(0, u64::saturating_add)
     }
 
     /// The part of [`Self::host_bytes`] that is page-locked.
     pub fn pinned_bytes(&self) -> u64 {
-        self.bytes_in(Place::Pinned)
+        self.arenas.iter().map(Arena::pinned_bytes).fold(0, u64::saturating_add)
     }
 
     /// The weights on the host that some GPU has slots for.

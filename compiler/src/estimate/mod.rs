@@ -152,7 +152,7 @@ impl CostModel {
 
                 let chosen = 1.0 - (1.0 - experts.used / experts.count).powf(self.chunk);
                 let missing = chosen * all_bytes(experts) * (1.0 - held.in_prefill / total).clamp(0.0, 1.0);
-                streaming += host.streaming_seconds(missing, experts.home, gpu);
+                streaming += host.streaming_seconds(missing, experts.pinned, gpu);
                 if is_on_disk(&experts) {
                     let cold = 1.0 - expected_hit_rate(self.file_cached).max(all_hits);
                     token += cold * used_bytes / DISK_BYTES_PER_SECOND;

@@ -2,7 +2,7 @@
 
 use super::hardware::{Gpu, Host};
 use super::work::{Experts, Instruction, Kernel, Run};
-use strata_plan::{Cpu, Os, Place};
+use strata_plan::{Cpu, Os};
 
 /// For a launch to start and end. What one adds without programmatic dependent launch was measured on its own.
 const LAUNCH_SECONDS: f64 = 2.3e-6;
@@ -91,7 +91,7 @@ impl Host {
     /// For one token's experts in one layer, of which the share `missing` is on no GPU. The GPU spends `computing`
     /// seconds on the layer.
     pub(super) fn miss_seconds(&self, experts: &Experts, missing: f64, gpu: &Gpu, computing: f64) -> f64 {
-        let pulling = if matches!(experts.home, Place::Host | Place::Mapped { .. }) { 0.0 } else { gpu.link };
+        let pulling = experts.pinned * gpu.link;
         let (bytes, in_time) = (missing * experts.used * experts.bytes_each, computing * pulling);
         // Misses come unevenly and some are not foreseen, so a prefetch never hides all of them, nor fills the link.
         let prefetched = bytes * in_time / (bytes + in_time).max(1.0);
@@ -101,9 +101,9 @@ impl Host {
     }
 
     /// For bytes that a chunk brings to a GPU. Those that are not pinned cross the RAM three times.
-    pub(super) fn streaming_seconds(&self, bytes: f64, home: Place, gpu: &Gpu) -> f64 {
-        let passes = if matches!(home, Place::Host | Place::Mapped { .. }) { 3.0 } else { 1.0 };
-        STREAMED_SHARE * bytes / gpu.link.min(self.bandwidth / passes)
+    pub(super) fn streaming_seconds(&self, bytes: f64, pinned: f64, gpu: &Gpu) -> f64 {
+        let rate = |passes: f64| gpu.link.min(self.bandwidth / passes);
+        STREAMED_SHARE * bytes * (pinned / rate(1.0) + (1.0 - pinned) / rate(3.0))
     }
 
     /// Assumed: for the host to start work on another GPU and learn that it has ended.

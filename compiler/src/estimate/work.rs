@@ -53,8 +53,9 @@ pub(super) struct Experts {
     pub used: f64,
     pub bytes_each: f64,
     pub codebook_share: f64,
-    /// Where they are if they are offloaded.
+    /// Where they are if they are offloaded, and the share of them that is pinned there.
     pub home: Place,
+    pub pinned: f64,
     /// The share of them that is cached beyond that of the GPU's layer with the fewest slots.
     pub extra_cached: f64,
 }
@@ -180,12 +181,14 @@ fn extra_cached(plan: &Plan) -> BTreeMap<BufferId, f64> {
 }
 
 fn experts(plan: &Plan, routed: &Routed, extra_cached: &BTreeMap<BufferId, f64>) -> Experts {
+    let arena = &plan.arenas[plan.buffers[routed.experts.index()].arena as usize];
     Experts {
         count: routed.router.shape.rows.into(),
         used: routed.used.into(),
         bytes_each: expert_bytes(routed) as f64,
         codebook_share: codebook_share(&routed_matrices(routed)),
-        home: plan.arenas[plan.buffers[routed.experts.index()].arena as usize].place,
+        home: arena.place,
+        pinned: if let Place::Gpu { .. } = arena.place { 1.0 } else { arena.pinned_share() },
         extra_cached: extra_cached.get(&routed.experts).copied().unwrap_or(0.0),
     }
 }

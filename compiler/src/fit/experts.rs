@@ -77,11 +77,13 @@ impl ExpertPlacement {
             }
             seen.insert(experts, share);
             placement.experts += weight.bytes / u64::from(slot_bytes);
-            *match plan.arenas[weight.arena as usize].place {
-                Place::Pinned => &mut placement.pinned_bytes,
+            let arena = &plan.arenas[weight.arena as usize];
+            let pinned = (arena.pinned_share() * weight.bytes as f64) as u64;
+            placement.pinned_bytes += pinned;
+            *match arena.place {
                 Place::Mapped { .. } => &mut placement.disk_bytes,
-                Place::Host | Place::Gpu { .. } => &mut placement.pageable_bytes,
-            } += weight.bytes;
+                _ => &mut placement.pageable_bytes,
+            } += weight.bytes - pinned;
         }
         placement.slots = placement.slots.min(placement.experts);
         placement.hit_rate = seen.values().copied().map(expected_hit_rate).sum::<f64>() / seen.len() as f64;

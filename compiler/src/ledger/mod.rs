@@ -162,6 +162,9 @@ impl Ledger {
             if !matches!(arena.place, Place::Mapped { .. }) {
                 ledger.add(arena.place, Purpose::Scratch, left);
             }
+            if let Place::PartlyPinned { bytes } = arena.place {
+                ledger.pinned.add(Purpose::Experts, bytes);
+            }
         }
         ledger
     }
@@ -169,7 +172,7 @@ impl Ledger {
     fn add(&mut self, place: Place, purpose: Purpose, bytes: u64) {
         match place {
             Place::Gpu { device } => self.devices[device as usize].pool.add(purpose, bytes),
-            Place::Host | Place::Mapped { .. } => self.host.add(purpose, bytes),
+            Place::Host | Place::Mapped { .. } | Place::PartlyPinned { .. } => self.host.add(purpose, bytes),
             Place::Pinned => [&mut self.host, &mut self.pinned].into_iter().for_each(|pool| pool.add(purpose, bytes)),
         }
     }

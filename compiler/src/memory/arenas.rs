@@ -40,8 +40,13 @@ impl Arenas {
         self.find(name, place).map_or(0, |arena| self.arenas[arena].bytes)
     }
 
+    pub fn pinned_bytes(&self) -> u64 {
+        self.arenas.iter().map(Arena::pinned_bytes).fold(0, u64::saturating_add)
+    }
+
+    /// Wholly or in part.
     pub fn is_pinned(&self, buffer: usize) -> bool {
-        self.spans[buffer].is_some_and(|span| self.arenas[span.arena as usize].place == Place::Pinned)
+        self.spans[buffer].is_some_and(|span| self.arenas[span.arena as usize].pinned_bytes() > 0)
     }
 
     /// Where a buffer ends, if it is in this arena.

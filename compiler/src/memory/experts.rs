@@ -23,7 +23,7 @@ pub(super) fn place_embeddings(arenas: &mut Arenas, demands: &[Demand], ram: u64
     let most_pinned = ram.saturating_sub(offloaded_bytes(demands)).min(pinned_budget);
     for (id, demand) in demands.iter().enumerate() {
         let Home::Embeddings { device } = demand.home else { continue };
-        match arenas.bytes_in(Place::Pinned).saturating_add(demand.bytes + BUFFER_ALIGNMENT) <= most_pinned {
+        match arenas.pinned_bytes().saturating_add(demand.bytes + BUFFER_ALIGNMENT) <= most_pinned {
             true => arenas.append(id, "embeddings", Place::Pinned, demand.bytes),
             false => arenas.append(id, WEIGHTS, Place::Gpu { device }, demand.bytes),
         }
@@ -86,28 +86,30 @@ fn share_out(caches: &[Cache], room: u64) -> Vec<u64> {
     caches.iter().map(count).collect()
 }
 
-/// Layer by layer, since only the runtime learns which experts are cold. The OS's file cache then keeps the warm ones
-/// of the layers on disk.
+/// RAM goes layer by layer, since only the runtime learns which experts are cold. The OS's file cache then keeps the warm
+/// ones of the layers on disk. Pinning is spread over all that RAM holds, so that the link can work in every layer.
 pub(super) fn place_offloaded(arenas: &mut Arenas, demands: &[Demand], ram: u64, pinnable: u64, gpus: usize) {
     let total = offloaded_bytes(demands);
     // What is not held leaves half its size to the file cache.
-    let mut ram = if total <= ram { u64::MAX } else { (2 * ram).saturating_sub(total) };
-    let mut pinnable = match total <= pinnable.min(ram) {
-        true => u64::MAX,
-        false => pinnable.saturating_sub(gpus as u64 * EXPERT_RELAY_BYTES),
-    };
+    let most_held = if total <= ram { u64::MAX } else { (2 * ram).saturating_sub(total) };
+    let (mut held, mut held_bytes) = (Vec::new(), 0_u64);
     for (id, demand) in demands.iter().enumerate() {
         let Home::Offloaded(range) = demand.home else { continue };
-        let room = demand.bytes.next_multiple_of(BUFFER_ALIGNMENT);
-        if room > ram {
-            arenas.map(id, "experts on disk", range, demand.bytes);
-            continue;
+        match held_bytes.next_multiple_of(BUFFER_ALIGNMENT).saturating_add(demand.bytes) {
+            end if end > most_held => arenas.map(id, "experts on disk", range, demand.bytes),
+            end => {
+                held.push(id);
+                held_bytes = end;
+            }
         }
-        let (name, place) =
-            if room <= pinnable { ("experts", Place::Pinned) } else { ("pageable experts", Place::Host) };
-        arenas.append(id, name, place, demand.bytes);
-        (ram, pinnable) = (ram - room, pinnable.saturating_sub(room));
     }
+    let relay_bytes = if total <= pinnable.min(ram) { 0 } else { gpus as u64 * EXPERT_RELAY_BYTES };
+    let (name, place) = match pinnable.saturating_sub(relay_bytes) {
+        0 => ("pageable experts", Place::Host),
+        bytes if bytes < held_bytes => ("experts", Place::PartlyPinned { bytes }),
+        _ => ("experts", Place::Pinned),
+    };
+    held.into_iter().for_each(|id| arenas.append(id, name, place, demands[id].bytes));
 }
 
 #[cfg(test)]

@@ -69,7 +69,7 @@ pub(crate) fn plan(graph: &Graph, lowered: &Lowered, target: &Target, options: &
         lowered.workspace_bytes + graph.vision.as_ref().map_or(0, Vision::host_overhead_bytes);
     let ram = target.host.budget_bytes.saturating_sub(host_bytes.saturating_add(target.host.overhead_bytes));
     experts::place_embeddings(&mut arenas, &demands, ram, target.host.pinned_budget_bytes);
-    let pinned = arenas.bytes_in(Place::Pinned);
+    let pinned = arenas.pinned_bytes();
     let most_pinned = pinned.saturating_add(experts::offloaded_bytes(&demands)).min(target.host.pinned_budget_bytes);
     let pinnable = target.host.pinned_budget_bytes.saturating_sub(pinned);
     experts::place_offloaded(&mut arenas, &demands, ram.saturating_sub(pinned), pinnable, target.devices.len());
@@ -85,7 +85,7 @@ pub(crate) fn plan(graph: &Graph, lowered: &Lowered, target: &Target, options: &
     let conversations = graph.ports.conversations.index();
     if let Demand { bytes, home: Home::Conversations, .. } = demands[conversations] {
         // A GPU copies to pinned memory ten times as fast.
-        let room = host.pinned_budget_bytes.saturating_sub(arenas.bytes_in(Place::Pinned));
+        let room = host.pinned_budget_bytes.saturating_sub(arenas.pinned_bytes());
         let pins = !target.devices.is_empty() && bytes <= room.min(MOST_PINNED_CONVERSATION_BYTES);
         arenas.append(conversations, "conversations", if pins { Place::Pinned } else { Place::Host }, bytes);
     }
@@ -118,13 +118,13 @@ fn decode_scratch_end(
 impl MemoryPlan {
     /// A step's accesses, now that its buffers have sizes and places.
     pub fn resolve(&self, regions: &[Region]) -> Vec<Access> {
-        let place = |access: Access| self.arenas[self.buffers[access.buffer.index()].arena as usize].place;
+        let arena = |access: Access| &self.arenas[self.buffers[access.buffer.index()].arena as usize];
         let access = |region: &Region| match *region {
             Region::Exact(access) => access,
             Region::Whole { buffer, mode } => {
                 Access { buffer, mode, offset: 0, extent: Extent::fixed(self.buffers[buffer.index()].bytes) }
             }
-            Region::IfPinned(access) if place(access) == Place::Pinned => access,
+            Region::IfPinned(access) if arena(access).pinned_bytes() > 0 => access,
             // The kernel keeps its parameter, which it is never told to read, so that gets none of the control record.
             Region::IfPinned(_) => Access { extent: Extent::fixed(0), ..self.resolve(&regions[..1])[0] },
         };

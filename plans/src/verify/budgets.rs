@@ -11,6 +11,11 @@ pub(super) fn check(plan: &Plan) -> Verdict {
         *match arena.place {
             Place::Host => &mut pageable,
             Place::Pinned => &mut pinned,
+            Place::PartlyPinned { bytes } => {
+                pinned += u128::from(bytes);
+                pageable += u128::from(arena.bytes - bytes);
+                continue;
+            }
             Place::Gpu { device } => &mut on_device[device as usize],
             Place::Mapped { .. } => continue,
         } += u128::from(arena.bytes);

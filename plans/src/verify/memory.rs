@@ -2,7 +2,8 @@
 
 use super::{Verdict, buffer, offload, place};
 use crate::abi::{Fault, TopK};
-use crate::{Arena, BUFFER_ALIGNMENT, Buffer, Contents, HASH_PIECE_BYTES, Place, Plan, Role, WeightFile};
+use crate::{Arena, BUFFER_ALIGNMENT, Buffer, BufferId, Contents, HASH_PIECE_BYTES, Place, Plan, Role, WeightFile};
+use std::collections::BTreeSet;
 
 pub(super) fn check(plan: &Plan) -> Verdict {
     for WeightFile { path, bytes, identity_bytes, .. } in &plan.files {
@@ -21,6 +22,11 @@ pub(super) fn check(plan: &Plan) -> Verdict {
     for buffer in &plan.buffers {
         offload::check_slots(plan, buffer).map_err(|error| error.within(format!("buffer {}", buffer.name)))?;
     }
+    let offloaded: BTreeSet<_> = plan.offloaded_experts().collect();
+    for (id, buffer) in (0..).map(BufferId).zip(&plan.buffers) {
+        let suits = offloaded.contains(&id) || !matches!(place(plan, buffer), Place::PartlyPinned { .. });
+        require!(suits, Owner, "{} is partly pinned, and no GPU has slots for it", buffer.name);
+    }
     check_lasting_buffers_apart(plan)?;
     check_ports(plan)
 }
@@ -35,6 +41,9 @@ fn check_arena(plan: &Plan, arena: &Arena) -> Verdict {
     match arena.place {
         Place::Host => {}
         Place::Pinned => require!(devices > 0, Owner, "it is pinned, and there is no GPU to pin it"),
+        Place::PartlyPinned { bytes } => {
+            require!(bytes <= arena.bytes, Bounds, "it pins {bytes} bytes, and has {}", arena.bytes);
+        }
         Place::Gpu { device } => require!((device as usize) < devices, Owner, "it is on GPU {device} of {devices}"),
         Place::Mapped { file: index } => {
             let WeightFile { path, bytes, .. } = file(plan, index)?;
@@ -171,6 +180,7 @@ fn check_ports(plan: &Plan) -> Verdict {
             // Every kernel is handed the fault record, without declaring it.
             Place::Host => id != ports.fault || plan.target.devices.is_empty(),
             Place::Gpu { .. } | Place::Mapped { .. } => id == ports.logits,
+            Place::PartlyPinned { .. } => false,
         };
         require!(reachable, Owner, "the {name} port cannot be in {:?} memory", place(plan, port));
     }

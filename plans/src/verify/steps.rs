@@ -55,6 +55,8 @@ fn check_access(scope: Scope, step: &Step, access: &Access) -> Verdict {
     let reachable = match (step.queue, place) {
         (_, Place::Pinned) | (Queue::Host, Place::Host | Place::Mapped { .. }) => true,
         (Queue::Gpu { device, .. }, Place::Gpu { device: owner }) => device == owner,
+        // The runtime gives a kernel only the part that is pinned.
+        (_, Place::PartlyPinned { .. }) => step.action != Action::Copy,
         (_, Place::Host) if is_upload => true,
         (_, Place::Host | Place::Mapped { .. }) => matches!(step.action, Action::Experts(_)),
         _ => false,

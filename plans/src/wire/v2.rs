@@ -124,7 +124,7 @@ enums! {
     Os { Linux, Windows }
     Cpu { X86_64, X86_64V3, X86_64V4, Aarch64 }
     Precision { Fast, Float }
-    Place { Host, Pinned, Mapped { file: u32 }, Gpu { device: u32 } }
+    Place { Host, Pinned, Mapped { file: u32 }, Gpu { device: u32 }, PartlyPinned { bytes: u64 } }
     Role {
         Weight(Contents), Scratch, Exchange, PerPosition { bytes: u32, span: u32 }, Recurrent,
         Slots { experts: BufferId, slot_bytes: u32 }, Directory { of: BufferId }

@@ -66,13 +66,15 @@ pub fn prepare(plan: &Plan, program: &Program, gpus: &Gpus, memory: &Memory) -> 
                 }
                 parameters.scalars = launch.scalars;
                 for (argument, access) in accesses.iter().enumerate() {
-                    // Where pinning was refused, a kernel gets no experts to pull, and is never ordered to.
-                    let nothing = Access { extent: Extent::fixed(0), ..accesses[0] };
-                    let is_pageable = region(access).device_address().is_none();
-                    let is_expert = || plan.offloaded_experts().any(|experts| experts == access.buffer);
-                    let access = if is_pageable && is_expert() { &nothing } else { access };
-                    *parameters.addresses.get_mut(argument)? = region(access).device_address()?;
-                    parameters.bounds[argument] = access.into();
+                    let (mut access, mut reach) = (*access, region(access));
+                    // A kernel gets only the experts that are pinned, and is never ordered to pull another.
+                    if reach.device_address().is_none() && plan.offloaded_experts().any(|each| each == access.buffer) {
+                        let pinned = reach.pinned_bytes();
+                        access.extent = Extent::fixed(pinned.min(access.extent.fixed));
+                        reach = if pinned > 0 { reach.part(0, pinned) } else { region(&accesses[0]) };
+                    }
+                    *parameters.addresses.get_mut(argument)? = reach.device_address()?;
+                    parameters.bounds[argument] = (&access).into();
                 }
                 let kernel = &plan.kernels[launch.kernel as usize];
                 let config = LaunchConfig {

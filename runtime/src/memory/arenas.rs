@@ -21,7 +21,7 @@ pub fn allocate(plan: &Plan, gpus: &Gpus, files: &[OpenFile]) -> Result<(Vec<Reg
         // The driver refuses to allocate nothing.
         let bytes = arena.bytes.max(1);
         let base = match arena.place {
-            Place::Pinned => None,
+            Place::Pinned | Place::PartlyPinned { .. } => None,
             Place::Mapped { file } => Some(Region::of(&**files[file as usize].mapping(), false).base),
             Place::Gpu { device } => {
                 let gpu_stream = gpus.gpu_stream(device, 0);
@@ -55,7 +55,7 @@ pub fn allocate(plan: &Plan, gpus: &Gpus, files: &[OpenFile]) -> Result<(Vec<Reg
             let buffer = &plan.buffers[index];
             regions[index] = Some(region.part(buffer.offset - bytes.start, buffer.bytes));
         }
-        pages.extend(own.map(|own| (own, region.device_address().is_some())));
+        pages.extend(own.map(|own| (own, region.pinned_bytes() > 0)));
     }
     Ok((regions.into_iter().map(|region| region.expect("a buffer is in an arena or in a slice")).collect(), pages))
 }

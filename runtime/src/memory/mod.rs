@@ -19,6 +19,7 @@ use strata_plan::{BufferId, Plan, Role};
 enum Base {
     Host { address: usize, writable: bool },
     Pinned { host: usize, device: u64 },
+    PartlyPinned { host: usize, device: u64, pinned: u64 },
     Gpu { device: u32, address: u64 },
 }
 
@@ -42,22 +43,42 @@ impl Region {
         let base = match self.base {
             Base::Host { address, writable } => Base::Host { address: address + offset as usize, writable },
             Base::Pinned { host, device } => Base::Pinned { host: host + offset as usize, device: device + offset },
+            Base::PartlyPinned { host, device, pinned } => {
+                let (host, device) = (host + offset as usize, device + offset);
+                match pinned.saturating_sub(offset) {
+                    0 => Base::Host { address: host, writable: true },
+                    pinned if pinned < bytes => Base::PartlyPinned { host, device, pinned },
+                    _ => Base::Pinned { host, device },
+                }
+            }
             Base::Gpu { device, address } => Base::Gpu { device, address: address + offset },
         };
         Self { base, bytes, ..self }
     }
 
+    /// How many bytes, from the start, are pinned.
+    pub fn pinned_bytes(self) -> u64 {
+        match self.base {
+            Base::Pinned { .. } => self.bytes,
+            Base::PartlyPinned { pinned, .. } => pinned,
+            Base::Host { .. } | Base::Gpu { .. } => 0,
+        }
+    }
+
     pub fn host_address(self) -> Option<usize> {
         match self.base {
-            Base::Host { address, .. } | Base::Pinned { host: address, .. } => Some(address),
+            Base::Host { address: host, .. } | Base::Pinned { host, .. } | Base::PartlyPinned { host, .. } => {
+                Some(host)
+            }
             Base::Gpu { .. } => None,
         }
     }
 
+    /// `None` unless a GPU can address all of the region.
     pub fn device_address(self) -> Option<u64> {
         match self.base {
             Base::Gpu { address, .. } | Base::Pinned { device: address, .. } => Some(address),
-            Base::Host { .. } => None,
+            Base::Host { .. } | Base::PartlyPinned { .. } => None,
         }
     }
 
@@ -183,8 +204,8 @@ impl Memory {
                     unsafe { gpu_stream.enter()?.zero(gpu_stream.stream, address, region.bytes) }?;
                 }
                 // SAFETY: the region is live and writable, and nothing else is using it.
-                Base::Host { address, .. } | Base::Pinned { host: address, .. } => unsafe {
-                    (address as *mut u8).write_bytes(0, region.bytes as usize);
+                Base::Host { address: host, .. } | Base::Pinned { host, .. } | Base::PartlyPinned { host, .. } => unsafe {
+                    (host as *mut u8).write_bytes(0, region.bytes as usize);
                 },
             }
         }

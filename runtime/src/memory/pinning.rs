@@ -1,7 +1,7 @@
 //! Pins host memory in slices, and leaves pageable whatever the system refuses and the plan can run without.
 //!
 //! Windows and WSL limit what one call may pin and what a process may, and after one refusal they refuse the rest. So what
-//! must be pinned goes first, then the experts a layer at a time, and then the memory for conversations.
+//! must be pinned goes first, then the same share of each layer's experts, and then the memory for conversations.
 
 use super::arenas::refusal;
 use super::{Base, Region};
@@ -19,7 +19,7 @@ use strata_system::Pages;
 /// From this size on, a slice is ordinary memory that is pinned once all cores have touched it. The driver would touch it
 /// on one, which takes ten seconds for a model's experts.
 const LARGE_BYTES: u64 = 2 * MIB;
-const PAGE_BYTES: usize = 4096;
+const PAGE_BYTES: u64 = 4096;
 /// Once Windows's budget for a GPU's share of RAM is used up, allocations on that GPU fail too.
 const BUDGET_MARGIN_BYTES: u64 = 4 * GIB;
 
@@ -31,7 +31,7 @@ pub struct Slice {
     need: Need,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, PartialEq)]
 enum Need {
     /// Kernels address it.
     Required,
@@ -45,10 +45,12 @@ impl Slice {
     }
 }
 
-/// In the order in which they are pinned.
+/// A paged cache comes last, since a plan can be built without one.
 fn slices(plan: &Plan) -> Vec<Slice> {
     let offloaded: Vec<_> = plan.offloaded_experts().map(BufferId::index).collect();
-    let is_pinned = |&index: &usize| plan.arenas[plan.buffers[index].arena as usize].place == Place::Pinned;
+    let is_pinned = |&index: &usize| {
+        matches!(plan.arenas[plan.buffers[index].arena as usize].place, Place::Pinned | Place::PartlyPinned { .. })
+    };
     let mut buffers: Vec<_> = (0..plan.buffers.len()).filter(is_pinned).collect();
     buffers.sort_by_key(|&index| (plan.buffers[index].arena, plan.buffers[index].offset, plan.buffers[index].bytes));
     let mut slices: Vec<Slice> = Vec::new();
@@ -69,7 +71,7 @@ fn slices(plan: &Plan) -> Vec<Slice> {
             None => slices.push(Slice { arena, bytes, buffers: vec![index], need }),
         }
     }
-    slices.sort_by_key(|slice| (slice.need, is_cache(plan, slice)));
+    slices.sort_by_key(|slice| is_cache(plan, slice));
     slices
 }
 
@@ -88,12 +90,31 @@ pub struct Pinning<'a> {
 
 pub fn pin<'a>(plan: &'a Plan, gpus: &'a Gpus) -> Result<Pinning<'a>> {
     let mut pinning = Pinning { plan, gpus, slices: Vec::new(), shortfall: None };
-    slices(plan).into_iter().try_for_each(|slice| pinning.add(slice))?;
+    let mut slices = slices(plan);
+    let mut take = |need| slices.extract_if(.., |slice| slice.need == need).collect::<Vec<_>>();
+    take(Need::Required).into_iter().try_for_each(|slice| pinning.add(slice, 1.0))?;
+    pinning.add_experts(take(Need::Experts))?;
+    take(Need::Conversations).into_iter().try_for_each(|slice| pinning.add(slice, 1.0))?;
     Ok(pinning)
 }
 
 impl Pinning<'_> {
-    fn add(&mut self, slice: Slice) -> Result<()> {
+    /// If Windows's budget is short of the plan's, every layer gives up the same share.
+    fn add_experts(&mut self, slices: Vec<Slice>) -> Result<()> {
+        let arenas = &self.plan.arenas;
+        let planned: f64 = slices.iter().map(|slice| arenas[slice.arena].pinned_share() * slice.len() as f64).sum();
+        let room = |left: u64| left.saturating_sub(BUDGET_MARGIN_BYTES) as f64;
+        let short = self.gpus.pinning_budget().filter(|&left| room(left) < planned);
+        for slice in slices {
+            let share = arenas[slice.arena].pinned_share() * short.map_or(1.0, |left| room(left) / planned);
+            self.add(slice, share)?;
+        }
+        short.into_iter().for_each(|left| self.note_budget(left));
+        Ok(())
+    }
+
+    /// Pins that share of the slice, from its start.
+    fn add(&mut self, slice: Slice, share: f64) -> Result<()> {
         let (driver, bytes) = (self.gpus.gpu_stream(0, 0).enter()?, slice.len().max(1));
         let as_base = |Pinned { host, device }| Base::Pinned { host, device };
         let (base, pages) = if slice.need == Need::Required && bytes < LARGE_BYTES {
@@ -106,11 +127,13 @@ impl Pinning<'_> {
             let mut pages = Pages::zeroed(bytes as usize).map_err(|cause| refusal(self.plan, arena, bytes, cause))?;
             let address = pages.as_mut_ptr() as usize;
             let mut base = Base::Host { address, writable: true };
-            if slice.need == Need::Required || self.may_pin(bytes) {
+            let pinned = if share < 1.0 { (share * bytes as f64) as u64 / PAGE_BYTES * PAGE_BYTES } else { bytes };
+            if slice.need == Need::Required || (pinned > 0 && self.may_pin(pinned)) {
                 touch(&mut pages);
                 // SAFETY: the pages last as long as the arenas that the GPUs work on.
-                match unsafe { driver.pin(address, bytes) } {
-                    Ok(pinned) => base = as_base(pinned),
+                match unsafe { driver.pin(address, pinned) } {
+                    Ok(Pinned { host, device }) if pinned < bytes => base = Base::PartlyPinned { host, device, pinned },
+                    Ok(whole) => base = as_base(whole),
                     Err(cause) if slice.need == Need::Required => return Err(self.cannot_pin(&slice, cause)),
                     // The driver is at its limit, and has yet to allocate for itself.
                     Err(cause) => _ = self.unpin_last(&cause),
@@ -125,17 +148,19 @@ impl Pinning<'_> {
 
     fn may_pin(&mut self, bytes: u64) -> bool {
         let is_short = |&left: &u64| left < bytes + BUDGET_MARGIN_BYTES;
-        if let Some(left) = self.gpus.pinning_budget().filter(is_short) {
-            self.shortfall.get_or_insert_with(|| format!("{} of the GPU's shared memory is left", size(left)));
-        }
+        self.gpus.pinning_budget().filter(is_short).into_iter().for_each(|left| self.note_budget(left));
         self.shortfall.is_none()
+    }
+
+    fn note_budget(&mut self, left: u64) {
+        self.shortfall.get_or_insert_with(|| format!("{} of the GPU's shared memory was left", size(left)));
     }
 
     /// Makes one more slice pageable, if the plan can run with that.
     fn unpin_last(&mut self, cause: &driver::DriverError) -> bool {
         self.shortfall.get_or_insert_with(|| cause.to_string());
         let mut optional = self.slices.iter_mut().rev().filter(|(slice, ..)| slice.need != Need::Required);
-        let Some((_, region, _)) = optional.find(|(_, region, _)| region.device_address().is_some()) else {
+        let Some((_, region, _)) = optional.find(|(_, region, _)| region.pinned_bytes() > 0) else {
             return false;
         };
         let address = region.host_address().expect("a slice is on the host");
@@ -171,11 +196,7 @@ impl Pinning<'_> {
     }
 
     fn pinned_bytes(&self) -> u64 {
-        self.slices
-            .iter()
-            .filter(|(_, region, _)| region.device_address().is_some())
-            .map(|(slice, ..)| slice.len())
-            .sum()
+        self.slices.iter().map(|(_, region, _)| region.pinned_bytes()).sum()
     }
 
     fn cannot_pin(&self, slice: &Slice, cause: driver::DriverError) -> Error {
@@ -191,6 +212,6 @@ impl Pinning<'_> {
 /// Makes the OS provide every page, on all cores.
 pub fn touch(pages: &mut [u8]) {
     let touch_part =
-        |part: &mut [u8]| part.iter_mut().step_by(PAGE_BYTES).for_each(|byte| *byte = std::hint::black_box(0));
+        |part: &mut [u8]| part.iter_mut().step_by(PAGE_BYTES as usize).for_each(|byte| *byte = std::hint::black_box(0));
     pages.par_chunks_mut(LARGE_BYTES as usize).for_each(touch_part);
 }

@@ -147,12 +147,12 @@ impl Offload {
         for program in &resources.plan.programs {
             for step in program.steps.iter().filter(|step| step.action == Action::Experts(ExpertStep::Serve)) {
                 let (layer, routed) = (layer_of(&mut self.layers, step), decode::routed(program, step));
-                if !layer.is_pinned() || layer.table.slots() == 0 {
+                if layer.table.pinned() == 0 || layer.table.slots() == 0 {
                     continue;
                 }
                 let copier = &self.copiers[&layer.device];
                 let per_byte = remembered(&mut links, layer.device, || {
-                    let bytes = layer.slots.bytes().min(LINK_TRIAL_BYTES);
+                    let bytes = layer.slots.bytes().min(layer.experts.pinned_bytes()).min(LINK_TRIAL_BYTES);
                     let copy = (layer.experts.part(0, bytes), layer.slots.part(0, bytes));
                     Ok(fastest(|_| copier.start(vec![copy], None).wait())? / bytes as f64)
                 })?;

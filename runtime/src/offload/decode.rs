@@ -20,7 +20,7 @@ pub struct Room {
     orders: Vec<u32>,
     /// Each pick's slot on the peer.
     peer_slots: Vec<u32>,
-    /// Each missing expert once, the most used first.
+    /// Each missing expert once: the pinned ones first, and then the most used.
     misses: Vec<u32>,
     jobs: Vec<ExpertJob>,
 }
@@ -66,12 +66,13 @@ impl Offload {
         check_picks(layer, &room.experts)?;
         layer.table.note(room.experts.iter().map(|&expert| (expert, 1)), tokens);
         let (on_gpu, misses) = (room.find_misses(layer), room.misses.len());
+        let pinned = room.misses.partition_point(|&expert| layer.table.is_pinned(expert));
         let wanted = match *link_share {
-            _ if !layer.is_pinned() => 0,
             Some(share) => (share * misses as f64).round() as usize,
-            None => layer.costs.best_split(misses, on_gpu, busy, needs).pulls,
+            None if pinned > 0 => layer.costs.best_split(misses, on_gpu, busy, needs).pulls,
+            None => 0,
         };
-        let pulled = room.assign(layer, routed.used, wanted);
+        let pulled = room.assign(layer, routed.used, wanted.min(pinned));
         if !layer.drafts {
             room.count(pulled, &prefetcher.chosen, &mut self.tally);
         }
@@ -100,7 +101,10 @@ impl Room {
         peer_slots.extend(experts.iter().map(|&expert| on_peer(expert).unwrap_or(Mailbox::NO_SLOT)));
         misses.clear();
         misses.extend(experts.iter().filter(|&&expert| !layer.is_on_a_gpu(expert)));
-        misses.sort_unstable_by(|&a, &b| layer.table.score(b).total_cmp(&layer.table.score(a)).then(a.cmp(&b)));
+        let table = &layer.table;
+        misses.sort_unstable_by(|&a, &b| {
+            table.is_pinned(b).cmp(&table.is_pinned(a)).then(table.score(b).total_cmp(&table.score(a))).then(a.cmp(&b))
+        });
         misses.dedup();
         peer_slots.iter().filter(|&&slot| slot == Mailbox::NO_SLOT).count()
     }

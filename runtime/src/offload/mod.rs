@@ -34,7 +34,7 @@ use strata_plan::{Action, BufferId, ExpertAccesses, ExpertStep, Place, Plan, Pro
 use strata_quant::layout::expert_bytes;
 use table::Table;
 
-/// Pulls keep most layers' slots up to date. For the rest, this many experts of a layer may move every so many runs.
+/// Pulls keep the slots up to date, but cannot bring every expert. So this many of a layer may move every so many runs.
 const SWAPS: usize = 2;
 const RUNS_BETWEEN_SWAPS: u32 = 16;
 /// A server ends by a signal, so the routing profile is also saved on the way.
@@ -81,10 +81,6 @@ impl Layer {
     /// The place of one expert in the layer's weight, its slots or a staging buffer.
     fn item(&self, region: Region, index: u32) -> Region {
         region.part(u64::from(index) * self.expert_bytes, self.expert_bytes)
-    }
-
-    fn is_pinned(&self) -> bool {
-        self.experts.device_address().is_some()
     }
 
     fn is_on_a_gpu(&self, expert: u32) -> bool {
@@ -140,6 +136,7 @@ impl Offload {
             let Role::Slots { experts: source, slot_bytes } = buffer.role else { continue };
             let (weight, experts, slots) = (&plan.buffers[source.index()], memory.buffer(source), memory.buffer(id));
             let expert_bytes = u64::from(slot_bytes);
+            let count = |bytes: u64| (bytes / expert_bytes) as u32;
             let mut layer = Layer {
                 name: weight.name.clone(),
                 device: slots.device().expect("the verifier keeps slots on a GPU"),
@@ -148,7 +145,7 @@ impl Offload {
                 expert_bytes,
                 on_disk: matches!(plan.arenas[weight.arena as usize].place, Place::Mapped { .. }),
                 drafts: is_drafts(plan, source),
-                table: Table::new((experts.bytes() / expert_bytes) as u32, (slots.bytes() / expert_bytes) as u32),
+                table: Table::new(count(experts.bytes()), count(experts.pinned_bytes()), count(slots.bytes())),
                 peer: None,
                 costs: Costs::default(),
                 picks_per_token: 0,
@@ -288,7 +285,9 @@ impl Offload {
     fn rebalance(&mut self, most: usize) -> Result<()> {
         let mut copies = BTreeMap::<u32, Vec<_>>::new();
         for layer in self.layers.values_mut() {
-            for (expert, slot) in layer.table.rebalance(most) {
+            // The least used slots would lose a newcomer to the next pulls.
+            let pulls = most < usize::MAX && layer.table.pinned() > 0;
+            for (expert, slot) in layer.table.rebalance(most, if pulls { layer.picks_per_token } else { 0 }) {
                 layer.read_ahead(expert);
                 let pair = (layer.item(layer.experts, expert), layer.item(layer.slots, slot));
                 copies.entry(layer.device).or_default().push(pair);
@@ -296,7 +295,7 @@ impl Offload {
             let Some(peer) = &mut layer.peer else { continue };
             peer.table.complement(&layer.table);
             let (device, slots) = (peer.device, peer.slots);
-            for (expert, slot) in peer.table.rebalance(most) {
+            for (expert, slot) in peer.table.rebalance(most, 0) {
                 layer.read_ahead(expert);
                 copies.entry(device).or_default().push((layer.item(layer.experts, expert), layer.item(slots, slot)));
             }

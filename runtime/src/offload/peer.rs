@@ -50,7 +50,7 @@ impl Peer {
         Some(Self {
             device,
             slots,
-            table: Table::new(layer.table.experts(), (slots.bytes() / layer.expert_bytes) as u32),
+            table: Table::new(layer.table.experts(), layer.table.pinned(), (slots.bytes() / layer.expert_bytes) as u32),
             shares_card: cards[device as usize].ordinal == cards[layer.device as usize].ordinal,
             program,
             weight,

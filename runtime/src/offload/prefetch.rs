@@ -74,12 +74,12 @@ impl Prefetcher {
     pub(super) fn find_misses(&mut self, next: &Layer) -> Result<f64> {
         check_picks(next, &self.predicted)?;
         self.wanted.clear();
-        if !next.is_pinned() || self.late_steps == MOST_LATE_STEPS {
+        if self.late_steps == MOST_LATE_STEPS {
             return Ok(0.0);
         }
         let used = next.picks_per_token as usize;
         for expert in (0..used).flat_map(|rank| self.predicted.iter().skip(rank).step_by(used)) {
-            if !next.is_on_a_gpu(*expert) && !self.wanted.contains(expert) {
+            if next.table.is_pinned(*expert) && !next.is_on_a_gpu(*expert) && !self.wanted.contains(expert) {
                 self.wanted.push(*expert);
             }
         }

@@ -6,6 +6,9 @@ const HALF_LIFE: f32 = 512.0;
 const LEAD_FACTOR: f32 = 1.5;
 const LEAD_USES: f32 = 2.0;
 
+/// Among experts that can be pulled, one that cannot is worth so many of them: its miss is always the CPU's.
+const UNPINNED_WORTH: f32 = 3.0;
+
 /// What an expert is credited with for the text that has not been seen.
 const UNSEEN_USES: f32 = 0.1;
 
@@ -15,6 +18,8 @@ const UNWANTED: f32 = -1.0;
 pub struct Table {
     slot_of: Vec<Option<u32>>,
     expert_in: Vec<Option<u32>>,
+    /// So many experts, from the first, can cross the link during a step.
+    pinned: u32,
     /// Recent uses. Old ones are not made smaller: new ones count for more, `use_weight` each.
     scores: Vec<f32>,
     use_weight: f32,
@@ -23,11 +28,12 @@ pub struct Table {
 }
 
 impl Table {
-    pub fn new(experts: u32, slots: u32) -> Self {
+    pub fn new(experts: u32, pinned: u32, slots: u32) -> Self {
         let experts = experts as usize;
         Self {
             slot_of: vec![None; experts],
             expert_in: vec![None; slots as usize],
+            pinned,
             scores: vec![0.0; experts],
             use_weight: 1.0,
             counts: vec![0; experts],
@@ -36,6 +42,14 @@ impl Table {
 
     pub fn experts(&self) -> u32 {
         self.slot_of.len() as u32
+    }
+
+    pub fn pinned(&self) -> u32 {
+        self.pinned
+    }
+
+    pub fn is_pinned(&self, expert: u32) -> bool {
+        expert < self.pinned
     }
 
     pub fn slots(&self) -> u32 {
@@ -69,7 +83,7 @@ impl Table {
     /// Counts from zero, or else from a profile, which then decides the slots as though its text had just been read.
     pub fn start_counting(&mut self, profile: Option<&[u64]>) {
         let Some(profile) = profile else { return self.counts.fill(0) };
-        *self = Self::new(self.experts(), self.slots());
+        *self = Self::new(self.experts(), self.pinned, self.slots());
         self.counts.copy_from_slice(profile);
         let total: f32 = profile.iter().map(|&count| count as f32).sum();
         // About what a half-life leaves behind, when each token uses one expert in fifty.
@@ -121,29 +135,32 @@ impl Table {
     }
 
     /// Gives up to `most` experts slots that are empty or clearly less used, and returns them with their slots.
-    pub fn rebalance(&mut self, most: usize) -> Vec<(u32, u32)> {
+    /// The `spared` least valued slots are left as they are.
+    pub fn rebalance(&mut self, most: usize, spared: u32) -> Vec<(u32, u32)> {
         let beats = |table: &Self, expert: u32, value: f32| {
-            value < 0.0 || table.score(expert) > LEAD_FACTOR * value + LEAD_USES * table.use_weight
+            value < 0.0 || table.worth(expert) > LEAD_FACTOR * value + LEAD_USES * table.use_weight
         };
-        let least = (0..self.slots()).map(|slot| self.value(slot)).fold(f32::INFINITY, f32::min);
+        let mut slots: Vec<u32> = (0..self.slots()).collect();
+        slots.sort_by(|&a, &b| self.value(a).total_cmp(&self.value(b)));
+        slots.drain(..spared.min(self.slots() / 2) as usize);
+        let least = slots.first().map_or(f32::INFINITY, |&slot| self.value(slot));
         let outside =
             (0..self.experts()).filter(|&expert| self.slot_of(expert).is_none() && self.score(expert) > UNWANTED);
         let mut outside: Vec<u32> = outside.filter(|&expert| beats(self, expert, least)).collect();
-        if outside.is_empty() {
-            return Vec::new();
-        }
-        outside.sort_by(|&a, &b| self.score(b).total_cmp(&self.score(a)));
-        let mut slots: Vec<u32> = (0..self.slots()).collect();
-        slots.sort_by(|&a, &b| self.value(a).total_cmp(&self.value(b)));
+        outside.sort_by(|&a, &b| self.worth(b).total_cmp(&self.worth(a)));
         let pairs = outside.into_iter().zip(slots).take(most);
         let moves: Vec<_> = pairs.take_while(|&(expert, slot)| beats(self, expert, self.value(slot))).collect();
         moves.iter().for_each(|&(expert, slot)| self.put(expert, slot));
         moves
     }
 
+    fn worth(&self, expert: u32) -> f32 {
+        self.score(expert) * if self.pinned > 0 && !self.is_pinned(expert) { UNPINNED_WORTH } else { 1.0 }
+    }
+
     /// Below zero for an empty slot.
     fn value(&self, slot: u32) -> f32 {
-        self.expert_in[slot as usize].map_or(-1.0, |expert| self.score(expert))
+        self.expert_in[slot as usize].map_or(-1.0, |expert| self.worth(expert))
     }
 
     fn put(&mut self, expert: u32, slot: u32) {
@@ -162,42 +179,63 @@ mod tests {
 
     #[test]
     fn a_profile_fills_the_slots_and_use_then_changes_them() {
-        let mut table = Table::new(6, 2);
+        let mut table = Table::new(6, 6, 2);
         table.start_counting(Some(&[1, 900, 0, 5, 700, 2]));
-        assert_eq!(table.rebalance(usize::MAX), [(1, 0), (4, 1)]);
+        assert_eq!(table.rebalance(usize::MAX, 0), [(1, 0), (4, 1)]);
         table.note([(3, 1)], 1);
-        assert_eq!(table.rebalance(usize::MAX), [], "one use is no lead");
+        assert_eq!(table.rebalance(usize::MAX, 0), [], "one use is no lead");
         (0..100_000).for_each(|_| table.note([(3, 1), (1, 1)], 1));
-        assert_eq!(table.rebalance(usize::MAX), [(3, 1)]);
+        assert_eq!(table.rebalance(usize::MAX, 0), [(3, 1)]);
         assert_eq!((held(&table), table.counts()[3]), (vec![1, 3], 100_006));
     }
 
     #[test]
+    fn an_expert_that_cannot_be_pulled_displaces_a_more_used_one_that_can() {
+        let held_with = |pinned| {
+            let mut table = Table::new(4, pinned, 2);
+            table.start_counting(Some(&[900, 700, 600, 100]));
+            table.rebalance(usize::MAX, 0);
+            held(&table)
+        };
+        assert_eq!([0, 2, 4].map(held_with), [[0, 1], [0, 2], [0, 1]]);
+    }
+
+    #[test]
+    fn a_newcomer_must_lead_a_slot_that_is_not_spared() {
+        let mut table = Table::new(4, 4, 2);
+        table.note([(0, 20), (1, 1), (2, 10)], 1);
+        assert_eq!((table.admit(0, &[]), table.admit(1, &[])), (Some(0), Some(1)));
+        assert_eq!(table.rebalance(1, 1), []);
+        table.note([(3, 40)], 1);
+        assert_eq!(table.rebalance(1, 1), [(3, 0)]);
+    }
+
+    #[test]
     fn picks_are_expected_evenly_at_first_and_then_as_they_have_come() {
-        let mut table = Table::new(4, 1);
+        let mut table = Table::new(4, 4, 1);
         assert_eq!(table.expected(100)(3), 25.0);
         table.note([(0, 3000), (1, 1000)], 4000);
         assert_eq!([0, 1, 2].map(table.expected(100)).map(f32::round), [75.0, 25.0, 0.0]);
-        table.rebalance(1);
+        table.rebalance(1, 0);
         assert!((table.miss_rate() - 0.25).abs() < 0.01);
     }
 
     #[test]
     fn a_peer_holds_the_best_of_what_the_first_gpu_lacks() {
-        let (mut first, mut peer) = (Table::new(5, 2), Table::new(5, 4));
+        let (mut first, mut peer) = (Table::new(5, 5, 2), Table::new(5, 5, 4));
         first.start_counting(Some(&[1, 900, 0, 5, 700]));
-        first.rebalance(usize::MAX);
+        first.rebalance(usize::MAX, 0);
         peer.complement(&first);
-        assert_eq!(peer.rebalance(usize::MAX), [(3, 0), (0, 1), (2, 2)]);
+        assert_eq!(peer.rebalance(usize::MAX, 0), [(3, 0), (0, 1), (2, 2)]);
         first.admit(3, &[]);
         peer.complement(&first);
-        peer.rebalance(usize::MAX);
+        peer.rebalance(usize::MAX, 0);
         assert_eq!((held(&first), held(&peer)), (vec![1, 3], vec![0, 2, 4]));
     }
 
     #[test]
     fn an_admitted_expert_takes_an_empty_slot_then_the_coldest_but_never_one_in_use() {
-        let mut table = Table::new(5, 2);
+        let mut table = Table::new(5, 5, 2);
         table.note([(0, 2), (1, 1)], 3);
         assert_eq!((table.admit(0, &[]), table.admit(1, &[])), (Some(0), Some(1)));
         assert_eq!(table.admit(2, &[2]), Some(1));

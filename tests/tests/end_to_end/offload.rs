@@ -71,6 +71,36 @@ fn pageable_on_the_emulator() {
     assert!(converse(&built).0 > 0);
 }
 
+/// The compiler pins in part only what is larger than the relay, so the plan is changed by hand.
+fn partly_pinned(options: &str) -> Built {
+    let built = fixture(&format!("{options} --expert-slots 5"));
+    let mut plan = built.plan();
+    let arena = plan.arenas.iter_mut().find(|arena| arena.name == "experts").unwrap();
+    arena.place = Place::PartlyPinned { bytes: arena.bytes / 16 * 9 };
+    assert!(plan.features().contains(&"partly-pinned"));
+    built.replace_plan(&plan);
+    built
+}
+
+fn check_partly_pinned(built: &Built, tokens: usize) {
+    assert!(converse(built).0 > 0);
+    built.assert_scores(tokens, "--step 8 --link-share 1", "float");
+    let score = |share: &str| built.score(&TOKENS[..8], &format!("--step 1 --skip-checks --link-share {share}"));
+    assert!(score("1") != score("0"), "the CPU rounds differently, so nothing was pulled");
+}
+
+#[test]
+#[ignore = "slow"]
+fn partly_pinned_on_the_emulator() {
+    check_partly_pinned(&partly_pinned(AMPERE), 24);
+}
+
+#[test]
+#[ignore = "needs a GPU and NVRTC"]
+fn partly_pinned_on_a_real_gpu() {
+    check_partly_pinned(&partly_pinned(REAL_GPU), 300);
+}
+
 #[test]
 #[ignore = "slow"]
 fn from_disk_on_the_emulator() {
@@ -208,7 +238,7 @@ fn slots(plan: &mut Plan, layer: usize) -> &mut Buffer {
 #[test]
 fn the_verifier_refuses_unsound_tiers() {
     type Mutation = fn(&mut Plan);
-    let mutations: [(Rule, &str, Mutation); 17] = [
+    let mutations: [(Rule, &str, Mutation); 19] = [
         (Rule::Bounds, "divide", |plan| slots(plan, 0).bytes -= 16),
         (Rule::Overlap, "starts at byte", |plan| slots(plan, 1).offset -= 512),
         (Rule::Overlap, "only a chunk may borrow", |plan| slots(plan, 0).offset = 0),
@@ -273,6 +303,14 @@ fn the_verifier_refuses_unsound_tiers() {
         (Rule::Owner, "Host memory", |plan| {
             let experts = plan.offloaded_experts().next().unwrap();
             plan.arenas[plan.buffers[experts.index()].arena as usize].place = Place::Host;
+        }),
+        (Rule::Bounds, "it pins", |plan| {
+            let arena = plan.arenas.iter_mut().find(|arena| arena.name == "experts").unwrap();
+            arena.place = Place::PartlyPinned { bytes: arena.bytes + 1 };
+        }),
+        (Rule::Owner, "is partly pinned", |plan| {
+            let arena = plan.buffers[plan.ports.control.index()].arena;
+            plan.arenas[arena as usize].place = Place::PartlyPinned { bytes: 0 };
         }),
     ];
     let sound = offloaded_plan(5);

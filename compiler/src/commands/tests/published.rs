@@ -63,3 +63,15 @@ fn iq3_s_reads_prompts_in_large_chunks_on_the_smallest_cards() {
         assert!(report["ctx"] == 131_072 && report["chunk"].as_u64() >= Some(2048), "{machine}: {report}");
     }
 }
+
+#[test]
+#[ignore = "slow, and needs numpy"]
+fn windows_pins_a_part_of_every_layer_of_iq3_s() {
+    let subject = Subject::standin("--tier iq3_s", None);
+    let [linux, windows] =
+        ["linux", "windows"].map(|os| subject.assert_fits(&format!("--gpu rtx5070 --os {os} --ram 64GB")));
+    let figure = |report: &serde_json::Value, path| report.pointer(path).unwrap().as_f64().unwrap();
+    let unused = figure(&windows, "/pinned/budget_bytes") - figure(&windows, "/pinned/planned_bytes");
+    assert_eq!(unused, strata_plan::EXPERT_RELAY_BYTES as f64);
+    assert!(figure(&windows, "/expert_tiers/pageable_bytes") > figure(&linux, "/expert_tiers/pageable_bytes"));
+}
