@@ -7,7 +7,7 @@ const LEAD_FACTOR: f32 = 1.5;
 const LEAD_USES: f32 = 2.0;
 
 /// Among experts that can be pulled, one that cannot is worth so many of them: its miss is always the CPU's.
-const UNPINNED_WORTH: f32 = 3.0;
+const UNPINNED_WORTH: f32 = 4.0;
 
 /// What an expert is credited with for the text that has not been seen.
 const UNSEEN_USES: f32 = 0.1;
