@@ -8,12 +8,13 @@ An image encoder goes beside it, as mmproj-NAME-F16.gguf.
 import json
 import sys
 from collections.abc import Iterator
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
 import gguf
 import numpy as np
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download, list_repo_files
 from numpy.typing import NDArray
 
 from tools.command import parser_for
@@ -167,6 +168,15 @@ def convert(folder: Path, name: str, output: Path) -> None:
     unfinished.replace(output)
 
 
+def download(repository: str) -> Path:
+    """Goes by the branch, since a mirror may not list the commit that it names as the branch's head."""
+    patterns = ["*config.json", "tokenizer.json", "model*.safetensors"]
+    names = [name for name in list_repo_files(repository) if any(fnmatch(name, pattern) for pattern in patterns)]
+    for name in names:
+        hf_hub_download(repository, name)
+    return Path(hf_hub_download(repository, "config.json")).parent
+
+
 def main() -> None:
     parser = parser_for(__doc__)
     parser.add_argument("model", help="a folder, or a repository on Hugging Face")
@@ -174,8 +184,7 @@ def main() -> None:
     arguments = parser.parse_args()
     folder = Path(arguments.model)
     if not folder.is_dir():
-        wanted = ["*config.json", "tokenizer.json", "model*.safetensors"]
-        folder = Path(snapshot_download(arguments.model, allow_patterns=wanted))
+        folder = download(arguments.model)
     convert(folder, Path(arguments.model).name, arguments.output)
 
 
