@@ -294,6 +294,11 @@ impl Model for Session {
         }
     }
 
+    fn idle(&mut self) -> Result<(), Fault> {
+        self.settle()?;
+        Ok(self.executor.offload.refill()?)
+    }
+
     fn expect(&mut self, tokens: &[u32]) {
         self.executor.read_ahead.expect(tokens);
     }

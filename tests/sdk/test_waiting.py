@@ -149,6 +149,14 @@ def test_logits_that_are_not_finite_fail_one_request(route, stream):
         assert server.metric("cached_tokens_total") == 0
 
 
+def test_the_model_gets_idle_time_after_an_answer_and_a_fault_in_it_ends_the_process():
+    with scripted("--idle-fault") as server:
+        choice, _ = server.chat([user(script("Still whole."))])
+        assert choice["message"]["content"] == "Still whole."
+        assert server.process.wait(60) == 5
+        wait_until(lambda: "lost while idle" in server.log)
+
+
 @pytest.mark.parametrize(
     ("flags", "code", "cause"), [((), 5, "the scripted device was lost"), (("--file-fault",), 3, "scripted.pack: it")]
 )

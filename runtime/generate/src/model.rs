@@ -152,6 +152,11 @@ pub trait Model {
     /// need not be in place yet. `offset` means nothing to a model without state.
     fn resume(&mut self, sequence: u32, tokens: &[u32], offset: u64) -> Result<(), Fault>;
 
+    /// No request is open, so work that was put off holds nobody up.
+    fn idle(&mut self) -> Result<(), Fault> {
+        Ok(())
+    }
+
     /// Called about once a second, and whenever a request has ended.
     fn gauges(&mut self) -> Gauges;
 

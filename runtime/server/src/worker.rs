@@ -7,7 +7,7 @@ use crate::relay::Relay;
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 use strata_command::{Error, Result};
-use strata_generate::{Engine, Model};
+use strata_generate::{Engine, Fault, Model};
 
 const GAUGE_INTERVAL: Duration = Duration::from_secs(1);
 
@@ -50,11 +50,15 @@ pub(crate) fn work(loader: &mut dyn Loader, server: &Server) -> Result<()> {
 fn run_until_idle(engine: &mut Engine, server: &Server) -> Result<Wake> {
     server.metrics.loaded(engine.gauges());
     let (mut relays, mut gauged) = (BTreeMap::new(), Instant::now());
+    let abort = |fault: &Fault| server.queue.abort(ApiError::Fault(fault.to_string()));
     loop {
-        if relays.is_empty()
-            && let wake @ (Wake::Timeout | Wake::Closed) = server.queue.wait(server.options.idle_unload)
-        {
-            return Ok(wake);
+        if relays.is_empty() {
+            if server.queue.wait(Some(Duration::ZERO)) == Wake::Timeout {
+                engine.idle().inspect_err(abort)?;
+            }
+            if let wake @ (Wake::Timeout | Wake::Closed) = server.queue.wait(server.options.idle_unload) {
+                return Ok(wake);
+            }
         }
         let Some(jobs) = server.queue.take() else { return Ok(Wake::Closed) };
         for Job { ticket, requests } in jobs {
@@ -64,8 +68,7 @@ fn run_until_idle(engine: &mut Engine, server: &Server) -> Result<Wake> {
             }
         }
         // The relays still hold their tickets here, so every open request hears of a fault.
-        let ended =
-            engine.step(&mut relays).inspect_err(|fault| server.queue.abort(ApiError::Fault(fault.to_string())))?;
+        let ended = engine.step(&mut relays).inspect_err(abort)?;
         server.metrics.load(engine.load());
         if !ended.is_empty() || gauged.elapsed() >= GAUGE_INTERVAL {
             server.metrics.loaded(engine.gauges());

@@ -234,6 +234,15 @@ impl Offload {
         Ok(())
     }
 
+    /// Does now the refill that a later decode step would wait for. The GPUs must be idle.
+    pub fn refill(&mut self) -> Result<()> {
+        if self.steps_to_refill.is_none() {
+            return Ok(());
+        }
+        self.prefetcher.settle()?;
+        self.rebalance(usize::MAX)
+    }
+
     /// Carries out a step, all of whose queue's earlier steps have been issued.
     pub fn carry_out(
         &mut self,

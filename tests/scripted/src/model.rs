@@ -51,6 +51,9 @@ pub struct Shape {
     /// The fault is a weight file's, and not the device's.
     #[arg(long)]
     pub file_fault: bool,
+    /// The device is lost when it first has nothing to do after a run.
+    #[arg(long)]
+    pub idle_fault: bool,
 }
 
 #[derive(Default)]
@@ -333,6 +336,10 @@ impl Model for Scripted {
         tokens.iter().for_each(|&token| _ = self.sequence(sequence).push(token));
         let (state_bytes, hash) = (self.shape.state_bytes, self.sequence(sequence).hash());
         require(state_bytes == 0 || self.load(offset, state_bytes)?.contains(&hash), "the state is another's")
+    }
+
+    fn idle(&mut self) -> Result<(), Fault> {
+        require(!self.shape.idle_fault || self.counts.read == 0, "the scripted device was lost while idle")
     }
 
     fn gauges(&mut self) -> Gauges {

@@ -57,6 +57,26 @@ fn prefetched_experts_arrive_before_they_are_used_on_the_emulator() {
     assert_eq!(["experts are not prefetched", "runs again"].map(|line| log.matches(line).count()), [1, 4], "{log}");
 }
 
+/// Otherwise the refill waits for an answer's second token, and a server that gives only first ones would never get it.
+#[test]
+#[ignore = "slow"]
+fn idle_time_refills_the_slots_that_a_chunk_has_emptied_on_the_emulator() {
+    let built = offloaded("--expert-slots 5");
+    let hits = |idles: bool| {
+        let mut session = built.session();
+        session.chunk(&TOKENS[..100]).unwrap();
+        if idles {
+            session.idle().unwrap();
+        }
+        session.decode_one(0, &TOKENS[100..101]).unwrap();
+        let found = Table(vec![row(&mut session, 0)]);
+        found.assert_near(&expected("logits").rows(100..101), &MANIFEST["tolerances"]["float"], "after a chunk");
+        session.gauges().expert_hits.unwrap().0
+    };
+    let (emptied, refilled) = (hits(false), hits(true));
+    assert!(emptied < refilled, "{emptied} hits, and {refilled} after idle time");
+}
+
 #[test]
 #[ignore = "slow"]
 fn the_start_up_checks_and_8_bit_activations_on_the_emulator() {

@@ -140,6 +140,11 @@ impl<'m> Engine<'m> {
         Ok(std::mem::take(&mut self.ended))
     }
 
+    /// For when no request is open or about to be.
+    pub fn idle(&mut self) -> Result<(), Fault> {
+        self.model.idle()
+    }
+
     /// Runs one request to its end, while no other is open.
     pub fn run(&mut self, request: Request, listener: &mut dyn Listener) -> Result<Outcome, Error> {
         self.submit(request)?;

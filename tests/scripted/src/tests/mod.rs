@@ -29,6 +29,7 @@ const SHAPE: Shape = Shape {
     nan_at: None,
     nan_drafts: false,
     file_fault: false,
+    idle_fault: false,
 };
 
 fn chat_format(speculation: Speculation) -> Arc<ChatFormat> {
