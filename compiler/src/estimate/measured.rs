@@ -19,8 +19,10 @@ const ALL: Share = (132, 16, Cpu::X86_64V4);
 const AS_A_DESKTOP: Share = (48, 6, Cpu::X86_64V3);
 
 /// The file, the plan, the machine, and the speeds of decode and prefill.
+type Measured = (&'static str, [&'static str; 2], Share, f64, f64);
+
 #[rustfmt::skip]
-const RUNS: &[(&str, [&str; 2], Share, f64, f64)] = &[
+const FITTED: &[Measured] = &[
     ("q2_0", [RESIDENT, ""], ALL, 382.0, 23_171.0),
     ("q2_0", [RESIDENT, ""], (48, 16, Cpu::X86_64V4), 227.0, 9858.0),
     ("q2_0", [RESIDENT, ""], (28, 16, Cpu::X86_64V4), 155.0, 6247.0),
@@ -36,6 +38,20 @@ const RUNS: &[(&str, [&str; 2], Share, f64, f64)] = &[
     ("q2_0", [DESKTOP, "--expert-slots 90"], AS_A_DESKTOP, 150.0, 7547.0),
     ("granite", ["--gpu none --ram 128GB", "--ctx 512"], ALL, 130.0, 2100.0),
     ("granite", ["--gpu none --ram 128GB", "--ctx 4096"], ALL, 94.0, 1360.0),
+];
+
+/// From two other hosts. No constant was fitted to these.
+#[rustfmt::skip]
+const HELD_OUT: &[Measured] = &[
+    ("iq3_s", [DESKTOP, ""], AS_A_DESKTOP, 89.4, 6881.0),
+    ("iq3_s", [DESKTOP, "--pin 25.6GiB"], AS_A_DESKTOP, 69.1, 6183.0),
+    ("iq3_s", [IN_11_GIB, ""], ALL, 114.3, 10_717.0),
+    ("iq3_s", [IN_6_GIB, ""], ALL, 74.0, 5683.0),
+    ("iq3_xxs", [IN_11_GIB, ""], ALL, 148.5, 11_978.0),
+    ("q2_0", [DESKTOP, ""], AS_A_DESKTOP, 145.4, 7804.0),
+    ("q2_0", [IN_11_GIB, ""], ALL, 216.7, 14_908.0),
+    ("q2_0", [RESIDENT, ""], (48, 16, Cpu::X86_64V4), 226.4, 10_703.0),
+    ("q2_0", [RESIDENT, ""], (28, 16, Cpu::X86_64V4), 155.4, 6540.0),
 ];
 
 /// The file, the card, another engine's published speeds with speculation, and the card's ceiling for prefill in f16.
@@ -77,18 +93,30 @@ fn estimate(report: &serde_json::Value) -> Estimate {
     Estimate { decode: speed("decode"), prefill: speed("prefill") }
 }
 
-#[test]
-#[ignore = "slow, and needs numpy and the model"]
-fn every_measured_run_is_within_15_percent() {
+/// In percent.
+fn worst_error(runs: &[Measured]) -> f64 {
     let (mut subjects, mut worst) = (BTreeMap::new(), 0.0);
-    for &(file, plan, share, decode, prefill) in RUNS {
+    for &(file, plan, share, decode, prefill) in runs {
         let subject = subjects.entry(file).or_insert_with(|| subject(file));
         let found = model_on_the_h100(subject, plan, share).estimate();
         let errors = [found.decode / decode - 1.0, found.prefill / prefill - 1.0].map(|error| 100.0 * error);
         println!("{file} {plan:?} {share:?}: {:?}, off by {errors:+.0?}%", found.rounded());
         worst = errors.into_iter().map(f64::abs).fold(worst, f64::max);
     }
-    assert!(worst <= 15.0);
+    worst
+}
+
+#[test]
+#[ignore = "slow, and needs numpy and the model"]
+fn every_fitted_run_is_within_15_percent() {
+    assert!(worst_error(FITTED) <= 15.0);
+}
+
+/// One offloaded plan differs by as much from host to host.
+#[test]
+#[ignore = "slow, and needs numpy"]
+fn every_held_out_run_is_within_25_percent() {
+    assert!(worst_error(HELD_OUT) <= 25.0);
 }
 
 /// Another engine's figures can show only that the estimate is of the right order.

@@ -1,4 +1,4 @@
-//! How long work takes on a GPU or a CPU. The constants are fitted to the runs in `measured.rs`, unless they say otherwise.
+//! How long work takes on a GPU or a CPU. The constants are fitted to runs in `measured.rs`, unless they say otherwise.
 
 use super::hardware::{Gpu, Host};
 use super::work::{Experts, Instruction, Kernel, Run};
