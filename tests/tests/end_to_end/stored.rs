@@ -12,10 +12,10 @@ use strata_plan::file::{FORMAT_VERSION, decode, encode};
 use strata_tests::emulator::{HostAssembler, cubin};
 
 /// Format 1 has a plan for each placement. Format 2 adds what it brought: `sequences` is `offloaded` for two
-/// sequences, with prefetch and the CPU's share of a chunk, and `images` a `qwen35` with dense attention, YaRN, a
-/// draft block and an image encoder.
-const GPU_PLANS: [(u32, &str); 6] =
-    [(1, "draft"), (1, "offloaded"), (1, "layers"), (1, "peer"), (2, "sequences"), (2, "images")];
+/// sequences, with prefetch and the CPU's share of a chunk, `partly-pinned` the same with over half of its experts
+/// pinned, and `images` a `qwen35` with dense attention, YaRN, a draft block and an image encoder.
+const GPU_PLANS: [(u32, &str); 7] =
+    [(1, "draft"), (1, "offloaded"), (1, "layers"), (1, "peer"), (2, "sequences"), (2, "partly-pinned"), (2, "images")];
 
 fn tokens(count: u32) -> Vec<u32> {
     (0..count).map(|i| i * 37 % 300).collect()
