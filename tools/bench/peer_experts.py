@@ -211,8 +211,8 @@ def main() -> None:
     work, rows = ours(args)
     backend = start_backend(work.threads)
     print(f"{work.threads} threads, {work.used} experts of {work.width} x {work.hidden} a call, medians")
-    print(f"{'':29}{'1 token, GB/s':>24}{f'{PROMPT_TOKENS} tokens, GMAC/s':>24}")
-    print(f"{'type':8} {'set':9} {'ggml from':10}" + f"{'ours':>9}{'ggml':>8}{'ratio':>7}" * 2)
+    print(f"{'':30}{'1 token, GB/s':>24}{f'{PROMPT_TOKENS} tokens, GMAC/s':>24}")
+    print(f"{'type':8} {'set':10} {'ggml from':10}" + f"{'ours':>9}{'ggml':>8}{'ratio':>7}" * 2)
     for name, (isa, *our_rates) in rows.items():
         with ExitStack() as stack:
             experts = Experts(name, work, args.mebibytes, stack)
@@ -225,7 +225,7 @@ def main() -> None:
             f"{our:9.1f}{rate / 1e9:8.1f}{our * 1e9 / rate:7.2f}" for our, rate in zip(our_rates, rates, strict=True)
         )
         source = ggml("backend_buft_name", experts.buffer_type, result=c_char_p).decode()
-        print(f"{name:8} {isa:9} {source:10}" + "".join(cells), flush=True)
+        print(f"{name:8} {isa:10} {source:10}" + "".join(cells), flush=True)
 
 
 if __name__ == "__main__":

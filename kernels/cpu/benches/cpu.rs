@@ -62,7 +62,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let shares = strata_system::cpu_shares(threads);
 
     println!("{threads} threads (repacking: 1), {USED} experts of {WIDTH} x {HIDDEN} a call, medians");
-    println!("{:8} {:9} {:>12} {:>13} {:>17}", "type", "set", "repack GB/s", "1 token GB/s", "32 tokens GMAC/s");
+    println!("{:8} {:10} {:>12} {:>13} {:>17}", "type", "set", "repack GB/s", "1 token GB/s", "32 tokens GMAC/s");
     for format in if types.is_empty() { WeightType::ALL.to_vec() } else { types } {
         let rows = plausible_rows(format);
         let mut tiles = vec![0; matrix_bytes(shape(format, HIDDEN, WIDTH)) as usize];
@@ -82,7 +82,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
             let streamed = (u64::from(USED) * expert_bytes(&routed)) as f64 / one;
             let multiplied = f64::from(3 * WIDTH * HIDDEN) * f64::from(USED * PROMPT_TOKENS) / many;
             let [repacking, streamed, multiplied] = [repacking, streamed, multiplied].map(|rate| rate / 1e9);
-            println!("{:8} {set:9} {repacking:12.2} {streamed:13.1} {multiplied:17.1}", name(&format));
+            println!("{:8} {set:10} {repacking:12.2} {streamed:13.1} {multiplied:17.1}", name(&format));
         }
     }
     Ok(())

@@ -23,16 +23,19 @@ pub struct Codebook<const ENTRIES: usize, const WIDTH: usize> {
     pub values: [[i8; WIDTH]; ENTRIES],
     /// Each entry's indices into the levels, as one word of the nibbles coding.
     pub nibbles: [u32; ENTRIES],
+    /// The same indices in order, as fields of one size.
+    pub fields: [u16; ENTRIES],
 }
 
 impl<const ENTRIES: usize, const WIDTH: usize> Codebook<ENTRIES, WIDTH> {
     const fn parse(digits: &str, levels: &[i8]) -> Self {
-        let mut book = Self { values: [[0; WIDTH]; ENTRIES], nibbles: [0; ENTRIES] };
+        let mut book = Self { values: [[0; WIDTH]; ENTRIES], nibbles: [0; ENTRIES], fields: [0; ENTRIES] };
         let bits = 16 / WIDTH;
         let (mut rest, mut entry) = (digits, 0);
         while entry < ENTRIES {
             let (first, others) = rest.split_at(4);
             let Ok(fields) = u32::from_str_radix(first, 16) else { panic!("an entry is not hexadecimal") };
+            book.fields[entry] = fields as u16;
             let mut i = 0;
             while i < WIDTH {
                 let level = (fields >> (bits * i)) & ((1 << bits) - 1);

@@ -1,15 +1,16 @@
-//! AVX-512 with VNNI. A register holds one word of every row of a tile.
+//! AVX-512 with VNNI, and with VBMI or without. A register holds one word of every row of a tile.
 
 use super::Simd;
-use super::operators::intrinsics;
+use super::operators::{each, intrinsics};
 use std::arch::x86_64::*;
 
 #[derive(Clone, Copy)]
-pub(crate) struct Avx512;
+pub(crate) struct Avx512<const VBMI: bool>;
 
-impl Simd for Avx512 {
+impl<const VBMI: bool> Simd for Avx512<VBMI> {
     const LANES: usize = 16;
     const CENTRES_BYTES: bool = false;
+    const PERMUTES_BYTES: bool = VBMI;
     type W = __m512i;
     type F = __m512;
 
@@ -48,6 +49,31 @@ impl Simd for Avx512 {
         fn mul_halves(a: __m512i, b: __m512i) -> __m512i { _mm512_mullo_epi16(a, b) }
         fn look_up(table: &[u8; 16], bytes: __m512i) -> __m512i {
             _mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128(table.as_ptr().cast())), bytes)
+        }
+        fn permute<const N: usize>(table: &[u8; N], low: __m512i, high: __m512i) -> __m512i {
+            assert!(VBMI);
+            let lines = table.as_chunks::<64>().0;
+            if N == 64 {
+                return _mm512_permutexvar_epi8(low, Self::load_u32(table.as_ptr()));
+            }
+            // Each pair of lines answers by seven bits. Every further bit then halves the candidates.
+            let mut found = [low; 8];
+            for (found, [first, second]) in found.iter_mut().zip(lines.as_chunks::<2>().0) {
+                *found = _mm512_permutex2var_epi8(Self::load_u32(first.as_ptr()), low, Self::load_u32(second.as_ptr()));
+            }
+            for bit in 7..N.ilog2() {
+                let odd = _mm512_test_epi8_mask(if bit < 8 { low } else { high }, _mm512_set1_epi8(1 << (bit % 8)));
+                for i in 0..N >> (bit + 1) {
+                    found[i] = _mm512_mask_blend_epi8(odd, found[2 * i], found[2 * i + 1]);
+                }
+            }
+            found[0]
+        }
+        fn bytes_at(a: __m512i, starts: [i32; 4]) -> __m512i {
+            assert!(VBMI);
+            // The instruction counts within pairs of words.
+            let starts = each!(byte in [0 1 2 3 4 5 6 7] => (starts[byte as usize % 4] + 32 * (byte as i32 / 4)) as u8);
+            _mm512_multishift_epi64_epi8(_mm512_set1_epi64(i64::from_le_bytes(starts)), a)
         }
         fn dot<const N: usize>(quads: [__m512i; N], factors: &[u32; N], _largest: u8) -> __m512i {
             // Chains of four keep the instruction's latency within reach of the scheduler.

@@ -10,13 +10,15 @@ pub enum InstructionSet {
     Avx2,
     /// With BW, DQ, VL and VNNI.
     Avx512,
+    /// The same with VBMI.
+    Avx512Vbmi,
     /// With the dot product extension.
     Neon,
 }
 
 impl InstructionSet {
     /// Slowest first, on any one CPU.
-    pub const ALL: [Self; 4] = [Self::Portable, Self::Avx2, Self::Avx512, Self::Neon];
+    pub const ALL: [Self; 5] = [Self::Portable, Self::Avx2, Self::Avx512, Self::Avx512Vbmi, Self::Neon];
 
     /// The fastest that this CPU has.
     pub fn best() -> Self {
@@ -38,6 +40,8 @@ impl InstructionSet {
                     && is_x86_feature_detected!("avx512vl")
                     && is_x86_feature_detected!("avx512vnni")
             }
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512Vbmi => Self::Avx512.is_available() && is_x86_feature_detected!("avx512vbmi"),
             #[cfg(target_arch = "aarch64")]
             Self::Neon => std::arch::is_aarch64_feature_detected!("dotprod"),
             _ => false,
@@ -49,6 +53,7 @@ impl InstructionSet {
             Self::Portable => "portable",
             Self::Avx2 => "avx2",
             Self::Avx512 => "avx512",
+            Self::Avx512Vbmi => "avx512vbmi",
             Self::Neon => "neon",
         }
     }
@@ -88,7 +93,7 @@ impl Supported {
 }
 
 /// Turns `fn name<S>(arguments)` into `fn name(set: Supported, arguments)`, with the body compiled once for each
-/// instruction set as `S`. One more type parameter may follow `S`.
+/// instruction set as `S`. A decoder may follow `S`. Only one that permutes bytes has code of its own for VBMI.
 macro_rules! vectorised {
     ($(
         $(#[$attribute:meta])*
@@ -110,7 +115,13 @@ macro_rules! vectorised {
             #[cfg(target_arch = "x86_64")]
             #[target_feature(enable = "avx512bw,avx512dq,avx512vl,avx512vnni")]
             fn avx512<$($T: $bound)?>($($argument: $type),*) $(-> $result)? {
-                body::<$crate::simd::avx512::Avx512, $($T)?>($($argument),*)
+                body::<$crate::simd::avx512::Avx512<false>, $($T)?>($($argument),*)
+            }
+
+            #[cfg(target_arch = "x86_64")]
+            #[target_feature(enable = "avx512bw,avx512dq,avx512vl,avx512vnni,avx512vbmi")]
+            fn vbmi<$($T: $bound)?>($($argument: $type),*) $(-> $result)? {
+                body::<$crate::simd::avx512::Avx512<true>, $($T)?>($($argument),*)
             }
 
             #[cfg(target_arch = "aarch64")]
@@ -130,7 +141,14 @@ macro_rules! vectorised {
                 $crate::simd::InstructionSet::Avx2 => unsafe { avx2::<$($T)?>($($argument),*) },
                 // SAFETY: as above.
                 #[cfg(target_arch = "x86_64")]
-                $crate::simd::InstructionSet::Avx512 => unsafe { avx512::<$($T)?>($($argument),*) },
+                $crate::simd::InstructionSet::Avx512Vbmi if const { false $(|| $T::PERMUTES_BYTES)? } => unsafe {
+                    vbmi::<$($T)?>($($argument),*)
+                },
+                // SAFETY: as above.
+                #[cfg(target_arch = "x86_64")]
+                $crate::simd::InstructionSet::Avx512 | $crate::simd::InstructionSet::Avx512Vbmi => unsafe {
+                    avx512::<$($T)?>($($argument),*)
+                },
                 // SAFETY: as above.
                 #[cfg(target_arch = "aarch64")]
                 $crate::simd::InstructionSet::Neon => unsafe { neon::<$($T)?>($($argument),*) },

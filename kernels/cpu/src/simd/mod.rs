@@ -26,6 +26,8 @@ pub(crate) trait Simd: Copy {
     const LANES: usize;
     /// Whether [`Self::dot`] takes 128 off codes that use a byte's whole range.
     const CENTRES_BYTES: bool;
+    /// Whether it has [`Self::permute`] and [`Self::bytes_at`].
+    const PERMUTES_BYTES: bool = false;
     type W: Copy;
     type F: Copy;
 
@@ -86,6 +88,15 @@ pub(crate) trait Simd: Copy {
     fn mul_halves(a: Self::W, b: Self::W) -> Self::W;
     /// Replaces every byte, which must be below 128, by the entry of its low four bits.
     fn look_up(table: &[u8; 16], bytes: Self::W) -> Self::W;
+    /// Replaces every byte of `low` by an entry of a table of 64, or of a power of two from 256 on. The same byte of
+    /// `high` continues the index, which wraps around the table.
+    fn permute<const N: usize>(_table: &[u8; N], _low: Self::W, _high: Self::W) -> Self::W {
+        unreachable!("this set has no byte permutes")
+    }
+    /// Fills each byte of a word with the eight bits of that word from a start on. Bits beyond its ends mean nothing.
+    fn bytes_at(_a: Self::W, _starts: [i32; 4]) -> Self::W {
+        unreachable!("this set has no byte permutes")
+    }
     /// In each lane, the sum over `q` of the products of the bytes of `quads[q]` with the four of `factors[q]`.
     /// Those are unsigned and at most `largest`, which is 255 or below 128; these are signed and not -128.
     fn dot<const N: usize>(quads: [Self::W; N], factors: &[u32; N], largest: u8) -> Self::W;

@@ -83,6 +83,22 @@ fn repacked_tiles_decode_exactly_on_every_instruction_set() {
     }
 }
 
+/// The fixture has too few indices to reach all of a codebook.
+#[test]
+fn random_codebook_entries_decode_exactly_on_every_instruction_set() {
+    use WeightType::*;
+    for format in [IQ1_S, IQ1_M, IQ2_XXS, IQ2_XS, IQ2_S, IQ3_XXS, IQ3_S] {
+        let (shape, matrix, rows) = super::Bench::default().weights(format, 512, COLUMNS);
+        for set in InstructionSet::ALL.into_iter().filter_map(Supported::new) {
+            for (row, expected) in rows.iter().enumerate() {
+                let mut values = vec![f32::NAN; expected.len()];
+                Repacked::new(shape, &matrix).decode_row(set, row, &mut values);
+                assert!(values == *expected, "{format:?}, row {row}, {set:?}");
+            }
+        }
+    }
+}
+
 /// Stored packs and cubins rely on these bytes. Another arrangement must be another [`WeightLayout`].
 #[test]
 fn the_released_layout_never_changes() {
