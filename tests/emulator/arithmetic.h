@@ -9,11 +9,13 @@
 
 namespace emulator {
 
+using Floats4 = float __attribute__((vector_size(16)));
 using Floats8 = float __attribute__((vector_size(32)));
 
 #ifdef __F16C__
 float widen(u32 half) { return _cvtsh_ss(half); }
-u32 make_pair(float low, float high) { return _mm_cvtsi128_si32(_mm_cvtps_ph(_mm_set_ps(0, 0, high, low), 0)); }
+static Floats4 widen_pair(u32 pair) { return _mm_cvtph_ps(_mm_cvtsi32_si128(pair)); }
+static u32 narrow_pair(Floats4 pair) { return _mm_cvtsi128_si32(_mm_cvtps_ph(pair, 0)); }
 static void widen_eight(const u16* halves, Floats8& floats) {
     floats = _mm256_cvtph_ps(_mm_loadu_si128((const __m128i*)halves));
 }
@@ -30,40 +32,42 @@ static u32 narrow(float value) {
     if (fabsf(value) < 0x1p-14f) return sign | (u32)rintf(fabsf(value) * 0x1p24f);
     return sign | (rest - (112u << 23) + 0xfff + (rest >> 13 & 1)) >> 13;
 }
-u32 make_pair(float low, float high) { return narrow(low) | narrow(high) << 16; }
+static Floats4 widen_pair(u32 pair) { return Floats4{widen(pair & 0xffff), widen(pair >> 16)}; }
+static u32 narrow_pair(Floats4 pair) { return narrow(pair[0]) | narrow(pair[1]) << 16; }
 static void widen_eight(const u16* halves, Floats8& floats) {
     for (int i = 0; i < 8; ++i) floats[i] = widen(halves[i]);
 }
 #endif
 
-static float low(u32 pair) { return widen(pair & 0xffff); }
-static float high(u32 pair) { return widen(pair >> 16); }
+u32 make_pair(float low, float high) { return narrow_pair(Floats4{low, high}); }
 
 // An f32 has over twice the digits of an f16, so rounding these twice is the same as rounding them once.
-u32 pair_add(u32 a, u32 b) { return make_pair(low(a) + low(b), high(a) + high(b)); }
-u32 pair_multiply(u32 a, u32 b) { return make_pair(low(a) * low(b), high(a) * high(b)); }
+u32 pair_add(u32 a, u32 b) { return narrow_pair(widen_pair(a) + widen_pair(b)); }
+u32 pair_multiply(u32 a, u32 b) { return narrow_pair(widen_pair(a) * widen_pair(b)); }
 
 // An inexact sum gets an odd last bit, so that it cannot pass for a tie when it is rounded again.
-static float add_to_odd(float a, float b) {
-    const float sum = a + b, part = sum - a, error = (a - (sum - part)) + (b - part);
-    const u32 bits = __builtin_bit_cast(u32, sum);
-    if (!(fabsf(error) > 0) || bits & 1) return sum;
-    return __builtin_bit_cast(float, (error > 0) == (sum > 0) ? bits + 1 : bits - 1);
+static Floats4 add_to_odd(Floats4 a, Floats4 b) {
+    const Floats4 sum = a + b, part = sum - a, error = (a - (sum - part)) + (b - part);
+    // A comparison gives -1 where it holds.
+    const auto inexact = (error > 0) | (error < 0), overshot = (error > 0) ^ (sum > 0);
+    return (Floats4)(((decltype(inexact))sum + (inexact & overshot)) | (inexact & 1));
 }
 u32 pair_multiply_add(u32 a, u32 b, u32 c) {
-    return make_pair(add_to_odd(low(a) * low(b), low(c)), add_to_odd(high(a) * high(b), high(c)));
+    return narrow_pair(add_to_odd(widen_pair(a) * widen_pair(b), widen_pair(c)));
 }
 
 u32 permute_bytes(u32 low, u32 high, u32 selector) {
     const u64 bytes = (u64)high << 32 | low;
-    u32 result = 0;
-#pragma GCC unroll 4
-    for (int i = 0; i < 4; ++i) {
-        const u32 nibble = selector >> 4 * i;
-        const signed char byte = bytes >> 8 * (nibble & 7);
-        result |= (u32)(u8)(nibble & 8 ? byte >> 7 : byte) << 8 * i;
-    }
-    return result;
+    const u32 halves = (selector & 0xff) | (selector & 0xff00) << 8, nibbles = (halves | halves << 4) & 0x0f0f0f0f;
+#ifdef __SSSE3__
+    const u32 picked = _mm_cvtsi128_si32(_mm_shuffle_epi8(_mm_set1_epi64x(bytes), _mm_cvtsi32_si128(nibbles)));
+#else
+    u32 picked = 0;
+    for (int bit = 0; bit < 32; bit += 8) picked |= (u32)(u8)(bytes >> 8 * (nibbles >> bit & 7)) << bit;
+#endif
+    // A nibble's top bit asks for the byte's sign.
+    const u32 wants_sign = (nibbles >> 3 & 0x01010101) * 255, signs = (picked >> 7 & 0x01010101) * 255;
+    return (picked & ~wants_sign) | (signs & wants_sign);
 }
 
 int round_to_int(float value) {

@@ -65,13 +65,21 @@ static void complete_fragments() {
         widen_eight(product.a[i] + 8, a[i][1]);
         widen_eight(product.b[i], b[i]);
     }
-    for (u32 row = 0; row < 16; ++row) {
-        Floats8 sum = {};
+    for (u32 row = 0; row < 8; ++row) {
+        Floats8 upper = {}, lower = {};
 #pragma GCC unroll 16
-        for (u32 depth = 0; depth < 16; ++depth) sum += ((float*)a[row])[depth] * b[depth];
-#pragma GCC unroll 8
-        for (u32 column = 0; column < 8; ++column)
-            product.c[row % 8 * 4 + column / 2][row / 8 * 2 + column % 2] += sum[column];
+        for (u32 depth = 0; depth < 16; ++depth) {
+            upper += ((float*)a[row])[depth] * b[depth];
+            lower += ((float*)a[row + 8])[depth] * b[depth];
+        }
+#pragma GCC unroll 4
+        for (u32 column = 0; column < 8; column += 2) {
+            float* own = product.c[4 * row + column / 2];
+            Floats4 sums;
+            memcpy(&sums, own, sizeof sums);
+            sums += Floats4{upper[column], upper[column + 1], lower[column], lower[column + 1]};
+            memcpy(own, &sums, sizeof sums);
+        }
     }
 }
 
