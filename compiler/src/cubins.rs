@@ -3,7 +3,9 @@
 use crate::{Assembler, Error, Result};
 use indicatif::ProgressBar;
 use rayon::prelude::*;
+use std::collections::VecDeque;
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use strata_command::paths::folder_of;
 use strata_command::staged;
@@ -21,14 +23,15 @@ pub struct KernelCache<'a> {
     assembler: &'a dyn Assembler,
     folder: Option<PathBuf>,
     identity: String,
+    headers: Headers,
     compiled: AtomicUsize,
     abandoned: AtomicBool,
 }
 
 impl<'a> KernelCache<'a> {
     pub fn new(assembler: &'a dyn Assembler, folder: Option<PathBuf>) -> Self {
-        let identity = assembler.identity();
-        Self { assembler, folder, identity, compiled: AtomicUsize::new(0), abandoned: AtomicBool::new(false) }
+        let (identity, headers) = (assembler.identity(), Headers::new(&HEADERS));
+        Self { assembler, folder, identity, headers, compiled: AtomicUsize::new(0), abandoned: AtomicBool::new(false) }
     }
 
     /// How many kernels were not in the cache.
@@ -60,7 +63,7 @@ impl<'a> KernelCache<'a> {
         }
         let launch = format!("{} {arch} {} {}", kernel.name, kernel.threads, kernel.dynamic_shared_bytes);
         let mut key = blake3::Hasher::new();
-        for text in [self.identity.as_str(), &launch].into_iter().chain(with_includes(&kernel.source, &HEADERS)) {
+        for text in [self.identity.as_str(), &launch].into_iter().chain(self.headers.with_includes(&kernel.source)) {
             key.update(&(text.len() as u64).to_le_bytes()).update(text.as_bytes());
         }
         let entry = self.folder.as_ref().map(|folder| folder.join(key.finalize().to_hex().as_str()));
@@ -79,19 +82,38 @@ impl<'a> KernelCache<'a> {
     }
 }
 
-/// The source and every header that it can reach, so that a change to one header leaves most of the cache valid.
-fn with_includes<'a>(source: &'a str, headers: &[(&str, &'a str)]) -> Vec<&'a str> {
-    let (mut texts, mut unreached) = (vec![source], headers.to_vec());
-    let mut next = 0;
-    while let Some(&text) = texts.get(next) {
-        for line in text.lines().filter(|line| line.trim_start().starts_with('#')) {
-            // Any directive that has the file's name counts, which covers relative paths and includes by macro.
-            let named = |(path, _): &mut (&str, &str)| path.rsplit('/').next().is_some_and(|name| line.contains(name));
-            texts.extend(unreached.extract_if(.., named).map(|(_, text)| text));
-        }
-        next += 1;
+/// Headers by path and text, with the ones that each includes once a kernel has reached it.
+struct Headers {
+    files: &'static [(&'static str, &'static str)],
+    includes: Vec<OnceLock<Vec<usize>>>,
+}
+
+impl Headers {
+    fn new(files: &'static [(&'static str, &'static str)]) -> Self {
+        Self { files, includes: vec![OnceLock::new(); files.len()] }
     }
-    texts
+
+    /// The source and every header that it can reach, so that a change to one header leaves most of the cache valid.
+    fn with_includes<'a>(&self, source: &'a str) -> Vec<&'a str> {
+        let (mut waiting, mut reached) = (VecDeque::from(self.named_in(source)), Vec::new());
+        while let Some(index) = waiting.pop_front() {
+            if !reached.contains(&index) {
+                reached.push(index);
+                waiting.extend(self.includes[index].get_or_init(|| self.named_in(self.files[index].1)));
+            }
+        }
+        [source].into_iter().chain(reached.into_iter().map(|index| self.files[index].1)).collect()
+    }
+
+    /// Any directive that has the file's name counts, which covers relative paths and includes by macro.
+    fn named_in(&self, text: &str) -> Vec<usize> {
+        let mut named = Vec::new();
+        for line in text.lines().filter(|line| line.trim_start().starts_with('#') && line.contains(".cuh")) {
+            let is_named = |path: &str| path.rsplit('/').next().is_some_and(|name| line.contains(name));
+            named.extend((0..self.files.len()).filter(|&index| is_named(self.files[index].0)));
+        }
+        named
+    }
 }
 
 /// An entry is the hash of the rest, the three resource counts, and the image. A damaged one is a miss.
@@ -131,9 +153,9 @@ mod tests {
 
     #[test]
     fn includes_are_followed_through_headers_and_cycles() {
-        let headers = [("x/a.cuh", "#include \"b.cuh\""), ("b.cuh", " # include \"x/a.cuh\""), ("c.cuh", "")];
+        let headers = &[("x/a.cuh", "#include \"b.cuh\""), ("b.cuh", " # include \"x/a.cuh\""), ("c.cuh", "")];
         let source = "// c.cuh\n#include \"x/a.cuh\"";
-        assert_eq!(with_includes(source, &headers), [source, headers[0].1, headers[1].1]);
+        assert_eq!(Headers::new(headers).with_includes(source), [source, headers[0].1, headers[1].1]);
     }
 
     #[test]

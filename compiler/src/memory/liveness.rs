@@ -17,10 +17,13 @@ pub(super) fn overlay(lifetimes: &[Lifetime]) -> Vec<u64> {
     order.sort_by_key(|&index| Reverse(lifetimes[index].bytes));
     // Most lives are a few steps long, so rivals are found by step and not by comparing every pair.
     let mut taken_at = vec![Vec::new(); lifetimes.iter().map(|life| life.last + 1).max().unwrap_or(0)];
+    let mut taken_from = taken_at.clone();
     let mut offsets = vec![0; lifetimes.len()];
     for index in order {
         let Lifetime { bytes, first, last } = lifetimes[index];
-        let mut taken: Vec<(u64, u64)> = taken_at[first..=last].concat();
+        // A rival is either live at the first step or starts at a later one, so none is counted twice.
+        let mut taken: Vec<(u64, u64)> = taken_from[first + 1..last + 1].concat();
+        taken.extend_from_slice(&taken_at[first]);
         taken.sort_unstable();
         let mut offset = 0;
         for (start, end) in taken {
@@ -31,6 +34,7 @@ pub(super) fn overlay(lifetimes: &[Lifetime]) -> Vec<u64> {
         }
         let range = (offset, (offset + bytes).next_multiple_of(BUFFER_ALIGNMENT));
         taken_at[first..=last].iter_mut().for_each(|taken| taken.push(range));
+        taken_from[first].push(range);
         offsets[index] = offset;
     }
     offsets

@@ -3,6 +3,7 @@
 use super::lowering::Lowering;
 use super::{Call, KernelSource, Unsupported, require_at_most, watchdog};
 use std::fmt::{Display, Write};
+use std::sync::OnceLock;
 use strata_plan::abi::MAX_ARGUMENTS;
 use strata_plan::op::{Matrix, Shape, Update, WeightLayout};
 use strata_plan::{Access, BufferId, Count, Extent, Mode, WeightType};
@@ -267,13 +268,19 @@ impl<'a> Kernel<'a> {
         let offset = self.shared_bytes;
         self.shared_bytes += staged_codebook_bytes(format);
         self.codebooks.push((format, offset));
-        let _ = write!(self.definitions, "alignas(16) DEVICE_TABLE u64 CODEBOOK_{format:?}[] = {{");
-        for word in codebook(format).as_chunks::<8>().0 {
-            let _ = write!(self.definitions, "{:#x},", u64::from_le_bytes(*word));
-        }
-        self.definitions.push_str("};\n");
+        self.definitions.push_str(codebook_definition(format));
         offset
     }
+}
+
+/// Written once for each type, since a fit lowers thousands of kernels that have one.
+fn codebook_definition(format: WeightType) -> &'static str {
+    static DEFINITIONS: [OnceLock<String>; WeightType::ALL.len()] = [const { OnceLock::new() }; _];
+    DEFINITIONS[format as usize].get_or_init(|| {
+        let words = codebook(format).as_chunks::<8>().0.iter();
+        let words: String = words.map(|word| format!("{:#x},", u64::from_le_bytes(*word))).collect();
+        format!("alignas(16) DEVICE_TABLE u64 CODEBOOK_{format:?}[] = {{{words}}};\n")
+    })
 }
 
 pub fn routing_bytes(experts: u32, warps: u32) -> u32 {
