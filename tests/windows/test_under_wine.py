@@ -11,7 +11,7 @@ import pytest
 from harness import BINARIES, PATIENCE, ROOT, Server, user
 
 WINE = shutil.which("wine")
-PROGRAMS = BINARIES.parent / "cross" / "x86_64-pc-windows-gnu" / "debug"
+PROGRAMS = BINARIES.parent / "cross" / "x86_64-pc-windows-gnu" / "cross"
 FIXTURES = ROOT / "tests" / "fixtures"
 MODEL = FIXTURES / "qwen4exp-tiny-mixed-00001-of-00002.gguf"
 EXPECTED = FIXTURES / "qwen4exp-tiny-mixed.expected"
