@@ -70,7 +70,8 @@ pub(super) struct Strided<'a> {
 }
 
 vectorised! {
-    fn accumulate_bytes<S, D: BlockDecoder>(tile: &Tile, input: &[Quantised], rows: &[u32], sums: &mut [Line]) {
+    fn accumulate_bytes<S, D: BlockDecoder>(tile: &Tile, input: &[Quantised], rows: &[u32], sums: &mut [Line])
+    where (vnni: true, vbmi: D::PERMUTES_BYTES) {
         let groups = tile.groups();
         let Some(last_group) = groups.checked_sub(1) else { return };
         // Indices are put together a group ahead, or its look-ups would wait for all arithmetic of the one before.

@@ -108,7 +108,8 @@ impl<'a> Tile<'a> {
 }
 
 vectorised! {
-    fn expand<S, D: Decoder>(tile: &Tile, first_group: usize, lines: &mut [Line]) {
+    fn expand<S, D: Decoder>(tile: &Tile, first_group: usize, lines: &mut [Line])
+    where (vnni: false, vbmi: D::PERMUTES_BYTES) {
         let (groups, parts) = (lines.as_chunks_mut::<GROUP>().0, ROWS / S::LANES);
         for step in 0..groups.len() * parts {
             let (index, row) = (step / parts, step % parts * S::LANES);

@@ -1,4 +1,4 @@
-//! AVX2 with FMA and F16C.
+//! AVX2 with FMA and F16C, and with AVX-VNNI or without.
 
 use super::Simd;
 use super::avx2_gather::{gather_by_bytes, gather_by_halves, gather_by_words};
@@ -7,7 +7,7 @@ use std::arch::asm;
 use std::arch::x86_64::*;
 
 #[derive(Clone, Copy)]
-pub(crate) struct Avx2;
+pub(crate) struct Avx2<const VNNI: bool>;
 
 #[inline]
 #[target_feature(enable = "avx2")]
@@ -16,9 +16,9 @@ fn require(value: __m256i) {
     unsafe { asm!("/* {} */", in(ymm_reg) value, options(nomem, nostack, preserves_flags)) };
 }
 
-impl Simd for Avx2 {
+impl<const VNNI: bool> Simd for Avx2<VNNI> {
     const LANES: usize = 8;
-    const CENTRES_BYTES: bool = true;
+    const CENTRES_BYTES: bool = !VNNI;
     type W = __m256i;
     type F = __m256;
 
@@ -68,6 +68,13 @@ impl Simd for Avx2 {
             _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(table.as_ptr().cast())), bytes)
         }
         fn dot<const N: usize>(quads: [__m256i; N], factors: &[u32; N], largest: u8) -> __m256i {
+            if const { VNNI } {
+                let mut chains = [_mm256_setzero_si256(); 2];
+                for q in 0..N {
+                    chains[q / 4] = _mm256_dpbusd_avx_epi32(chains[q / 4], quads[q], Self::splat(factors[q]));
+                }
+                return _mm256_add_epi32(chains[0], chains[1]);
+            }
             // Pairs of products add up in 16 bits for as many quads as cannot overflow.
             let run = (129 / usize::from(largest)).max(1);
             let (mut sums, mut pairs) = (_mm256_setzero_si256(), _mm256_setzero_si256());

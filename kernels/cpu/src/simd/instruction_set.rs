@@ -8,6 +8,8 @@ pub enum InstructionSet {
     Portable,
     /// With FMA and F16C.
     Avx2,
+    /// The same with AVX-VNNI.
+    AvxVnni,
     /// With BW, DQ, VL and VNNI.
     Avx512,
     /// The same with VBMI.
@@ -18,7 +20,7 @@ pub enum InstructionSet {
 
 impl InstructionSet {
     /// Slowest first, on any one CPU.
-    pub const ALL: [Self; 5] = [Self::Portable, Self::Avx2, Self::Avx512, Self::Avx512Vbmi, Self::Neon];
+    pub const ALL: [Self; 6] = [Self::Portable, Self::Avx2, Self::AvxVnni, Self::Avx512, Self::Avx512Vbmi, Self::Neon];
 
     /// The fastest that this CPU has.
     pub fn best() -> Self {
@@ -32,6 +34,8 @@ impl InstructionSet {
             Self::Avx2 => {
                 is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c")
             }
+            #[cfg(target_arch = "x86_64")]
+            Self::AvxVnni => Self::Avx2.is_available() && is_x86_feature_detected!("avxvnni"),
             #[cfg(target_arch = "x86_64")]
             Self::Avx512 => {
                 Self::Avx2.is_available()
@@ -52,6 +56,7 @@ impl InstructionSet {
         match self {
             Self::Portable => "portable",
             Self::Avx2 => "avx2",
+            Self::AvxVnni => "avxvnni",
             Self::Avx512 => "avx512",
             Self::Avx512Vbmi => "avx512vbmi",
             Self::Neon => "neon",
@@ -93,12 +98,15 @@ impl Supported {
 }
 
 /// Turns `fn name<S>(arguments)` into `fn name(set: Supported, arguments)`, with the body compiled once for each
-/// instruction set as `S`. A decoder may follow `S`. Only one that permutes bytes has code of its own for VBMI.
+/// instruction set as `S`. One more type parameter may follow `S`.
+///
+/// AVX-VNNI and VBMI change little, so they run the code of the set that they extend, unless a `where` clause says that
+/// the body uses them.
 macro_rules! vectorised {
     ($(
         $(#[$attribute:meta])*
         $visibility:vis fn $name:ident<$S:ident $(, $T:ident: $bound:path)?>($($argument:ident: $type:ty),* $(,)?)
-        $(-> $result:ty)? $body:block
+        $(-> $result:ty)? $(where (vnni: $vnni:expr, vbmi: $vbmi:expr))? $body:block
     )*) => {$(
         $(#[$attribute])*
         $visibility fn $name<$($T: $bound)?>(set: $crate::simd::Supported, $($argument: $type),*) $(-> $result)? {
@@ -109,7 +117,13 @@ macro_rules! vectorised {
             #[cfg(target_arch = "x86_64")]
             #[target_feature(enable = "avx2,fma,f16c")]
             fn avx2<$($T: $bound)?>($($argument: $type),*) $(-> $result)? {
-                body::<$crate::simd::avx2::Avx2, $($T)?>($($argument),*)
+                body::<$crate::simd::avx2::Avx2<false>, $($T)?>($($argument),*)
+            }
+
+            #[cfg(target_arch = "x86_64")]
+            #[target_feature(enable = "avx2,fma,f16c,avxvnni")]
+            fn vnni<$($T: $bound)?>($($argument: $type),*) $(-> $result)? {
+                body::<$crate::simd::avx2::Avx2<true>, $($T)?>($($argument),*)
             }
 
             #[cfg(target_arch = "x86_64")]
@@ -135,24 +149,22 @@ macro_rules! vectorised {
                 body::<$crate::simd::portable::Portable, $($T)?>($($argument),*)
             }
 
-            match set.get() {
-                // SAFETY: `Supported` proves that the CPU has these features.
-                #[cfg(target_arch = "x86_64")]
-                $crate::simd::InstructionSet::Avx2 => unsafe { avx2::<$($T)?>($($argument),*) },
-                // SAFETY: as above.
-                #[cfg(target_arch = "x86_64")]
-                $crate::simd::InstructionSet::Avx512Vbmi if const { false $(|| $T::PERMUTES_BYTES)? } => unsafe {
-                    vbmi::<$($T)?>($($argument),*)
-                },
-                // SAFETY: as above.
-                #[cfg(target_arch = "x86_64")]
-                $crate::simd::InstructionSet::Avx512 | $crate::simd::InstructionSet::Avx512Vbmi => unsafe {
-                    avx512::<$($T)?>($($argument),*)
-                },
-                // SAFETY: as above.
-                #[cfg(target_arch = "aarch64")]
-                $crate::simd::InstructionSet::Neon => unsafe { neon::<$($T)?>($($argument),*) },
-                _ => portable::<$($T)?>($($argument),*),
+            use $crate::simd::InstructionSet as Set;
+            // SAFETY: `Supported` proves that the CPU has the features of its set, and of the one that it extends.
+            unsafe {
+                match set.get() {
+                    #[cfg(target_arch = "x86_64")]
+                    Set::AvxVnni if const { false $(|| $vnni)? } => vnni::<$($T)?>($($argument),*),
+                    #[cfg(target_arch = "x86_64")]
+                    Set::Avx2 | Set::AvxVnni => avx2::<$($T)?>($($argument),*),
+                    #[cfg(target_arch = "x86_64")]
+                    Set::Avx512Vbmi if const { false $(|| $vbmi)? } => vbmi::<$($T)?>($($argument),*),
+                    #[cfg(target_arch = "x86_64")]
+                    Set::Avx512 | Set::Avx512Vbmi => avx512::<$($T)?>($($argument),*),
+                    #[cfg(target_arch = "aarch64")]
+                    Set::Neon => neon::<$($T)?>($($argument),*),
+                    _ => portable::<$($T)?>($($argument),*),
+                }
             }
         }
     )*};
