@@ -13,7 +13,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Instant;
 use strata_command::plan_file;
-use strata_generate::{Capacities, Fault, Gauges, MemoryUse, Model, Segment};
+use strata_generate::{Capacities, Fault, Gauges, Idle, MemoryUse, Model, Segment};
 use strata_image::{Image, Positions, is_image_row};
 use strata_plan::abi::{IMAGE_ROW, MAX_ROLLBACK, TopK};
 use strata_plan::{ProgramKind, Role, RowLimits, Vision};
@@ -294,9 +294,9 @@ impl Model for Session {
         }
     }
 
-    fn idle(&mut self) -> Result<(), Fault> {
+    fn idle(&mut self, idle: Idle) -> Result<(), Fault> {
         self.settle()?;
-        Ok(self.executor.offload.refill()?)
+        Ok(self.executor.offload.use_idle_time(idle)?)
     }
 
     fn expect(&mut self, tokens: &[u32]) {

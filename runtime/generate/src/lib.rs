@@ -28,7 +28,7 @@ pub use chat::{Chat, Format, MAX_NAME_BYTES, Message, Role, Tool, ToolCall, Tool
 pub use chat_format::{ChatFormat, Limits};
 pub use engine::{Engine, Listeners, Load, RequestId};
 pub use error::Error;
-pub use model::{Capacities, Fault, Gauges, MemoryUse, Model, Segment};
+pub use model::{Capacities, Fault, Gauges, Idle, MemoryUse, Model, Segment};
 pub use options::{Effort, Options, Speculation};
 pub use request::{Event, Finish, Listener, Logprob, Outcome, Prefill, Progress, Request};
 pub use sampling::{Sampler, Sampling};

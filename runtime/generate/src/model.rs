@@ -69,6 +69,14 @@ pub struct MemoryUse {
     pub used_bytes: Option<u64>,
 }
 
+/// How long there has been no request.
+#[derive(Clone, Copy, Debug)]
+pub enum Idle {
+    /// The last has just ended, and another like it may follow at once.
+    Briefly,
+    Lastingly,
+}
+
 /// Several sequences of tokens in one model. A `sequence` is the number of a state slot.
 ///
 /// A sequence is *state*, which is valid for one position only, and *KV entries*, which belong to positions. Its slot
@@ -153,7 +161,7 @@ pub trait Model {
     fn resume(&mut self, sequence: u32, tokens: &[u32], offset: u64) -> Result<(), Fault>;
 
     /// No request is open, so work that was put off holds nobody up.
-    fn idle(&mut self) -> Result<(), Fault> {
+    fn idle(&mut self, _idle: Idle) -> Result<(), Fault> {
         Ok(())
     }
 

@@ -7,9 +7,11 @@ use crate::relay::Relay;
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 use strata_command::{Error, Result};
-use strata_generate::{Engine, Fault, Model};
+use strata_generate::{Engine, Fault, Idle, Model};
 
 const GAUGE_INTERVAL: Duration = Duration::from_secs(1);
+/// A client that sends one request after another is back sooner than this.
+const LASTING_IDLE: Duration = Duration::from_millis(100);
 
 /// Owns the model that is served.
 pub trait Loader {
@@ -53,8 +55,10 @@ fn run_until_idle(engine: &mut Engine, server: &Server) -> Result<Wake> {
     let abort = |fault: &Fault| server.queue.abort(ApiError::Fault(fault.to_string()));
     loop {
         if relays.is_empty() {
-            if server.queue.wait(Some(Duration::ZERO)) == Wake::Timeout {
-                engine.idle().inspect_err(abort)?;
+            for (pause, idle) in [(Duration::ZERO, Idle::Briefly), (LASTING_IDLE, Idle::Lastingly)] {
+                if server.queue.wait(Some(pause)) == Wake::Timeout {
+                    engine.idle(idle).inspect_err(abort)?;
+                }
             }
             if let wake @ (Wake::Timeout | Wake::Closed) = server.queue.wait(server.options.idle_unload) {
                 return Ok(wake);

@@ -30,6 +30,7 @@ use prefetch::Prefetcher;
 use std::collections::{BTreeMap, VecDeque};
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
+use strata_generate::Idle;
 use strata_plan::{Action, BufferId, ExpertAccesses, ExpertStep, Place, Plan, Program, ProgramKind, Queue, Role, Step};
 use strata_quant::layout::expert_bytes;
 use table::Table;
@@ -196,7 +197,7 @@ impl Offload {
         self.tally = Tally::default();
         self.saving = save_to.map(|path| (path, Instant::now()));
         self.save_routing()?;
-        self.rebalance(usize::MAX)
+        self.refill()
     }
 
     /// Writes the routing profile, if one was asked for.
@@ -220,7 +221,7 @@ impl Offload {
         match plan.programs[run.program()].kind {
             ProgramKind::Prefill | ProgramKind::Encode => self.empty_aliased_slots(plan, run),
             ProgramKind::Decode => match &mut self.steps_to_refill {
-                Some(0) => self.rebalance(usize::MAX)?,
+                Some(0) => self.refill()?,
                 Some(steps) => *steps -= 1,
                 None => {
                     self.runs = (self.runs + 1) % RUNS_BETWEEN_SWAPS;
@@ -235,11 +236,21 @@ impl Offload {
     }
 
     /// Does now the refill that a later decode step would wait for. The GPUs must be idle.
-    pub fn refill(&mut self) -> Result<()> {
+    pub fn use_idle_time(&mut self, idle: Idle) -> Result<()> {
         if self.steps_to_refill.is_none() {
             return Ok(());
         }
         self.prefetcher.settle()?;
+        match idle {
+            // A request like the last would wait for the covered slots, only to empty them again.
+            Idle::Briefly => self.rebalance(usize::MAX),
+            Idle::Lastingly => self.refill(),
+        }
+    }
+
+    fn refill(&mut self) -> Result<()> {
+        self.steps_to_refill = None;
+        self.layers.values_mut().for_each(|layer| layer.table.uncover());
         self.rebalance(usize::MAX)
     }
 
@@ -309,7 +320,6 @@ impl Offload {
                 copies.entry(device).or_default().push((layer.item(layer.experts, expert), layer.item(slots, slot)));
             }
         }
-        self.steps_to_refill = None;
         let started: Vec<_> =
             copies.into_iter().map(|(device, copies)| self.copiers[&device].start(copies, None)).collect();
         started.into_iter().try_for_each(Delivery::wait)

@@ -51,11 +51,12 @@ impl Offload {
         self.steps_to_refill = Some(1);
         for (id, layer) in &mut self.layers {
             let slots = &plan.buffers[id.index()];
+            layer.table.uncover();
             for range in self.aliased[run.program()].iter().filter(|range| range.arena == slots.arena) {
                 let end = range.start + range.extent.at(run.control().start, run.control().tokens);
                 let [start, end] = [range.start, end].map(|byte| byte.saturating_sub(slots.offset).min(slots.bytes));
                 let covered = start / layer.expert_bytes..end.div_ceil(layer.expert_bytes);
-                covered.for_each(|slot| layer.table.empty(slot as u32));
+                covered.for_each(|slot| layer.table.cover(slot as u32));
             }
         }
     }

@@ -18,6 +18,8 @@ const UNWANTED: f32 = -1.0;
 pub struct Table {
     slot_of: Vec<Option<u32>>,
     expert_in: Vec<Option<u32>>,
+    /// The slots that the last chunk's scratch lay over.
+    covered: Vec<bool>,
     /// So many experts, from the first, can cross the link during a step.
     pinned: u32,
     /// Recent uses. Old ones are not made smaller: new ones count for more, `use_weight` each.
@@ -33,6 +35,7 @@ impl Table {
         Self {
             slot_of: vec![None; experts],
             expert_in: vec![None; slots as usize],
+            covered: vec![false; slots as usize],
             pinned,
             scores: vec![0.0; experts],
             use_weight: 1.0,
@@ -122,6 +125,16 @@ impl Table {
         }
     }
 
+    /// Empties a slot, which [`Self::rebalance`] then leaves alone until it is uncovered.
+    pub fn cover(&mut self, slot: u32) {
+        self.empty(slot);
+        self.covered[slot as usize] = true;
+    }
+
+    pub fn uncover(&mut self) {
+        self.covered.fill(false);
+    }
+
     /// Gives the expert the least valued slot that holds none of `in_use`, if there is one.
     pub fn admit(&mut self, expert: u32, in_use: &[u32]) -> Option<u32> {
         let mut best = None;
@@ -140,9 +153,9 @@ impl Table {
         let beats = |table: &Self, expert: u32, value: f32| {
             value < 0.0 || table.worth(expert) > LEAD_FACTOR * value + LEAD_USES * table.use_weight
         };
-        let mut slots: Vec<u32> = (0..self.slots()).collect();
+        let mut slots: Vec<u32> = (0..self.slots()).filter(|&slot| !self.covered[slot as usize]).collect();
         slots.sort_by(|&a, &b| self.value(a).total_cmp(&self.value(b)));
-        slots.drain(..spared.min(self.slots() / 2) as usize);
+        slots.drain(..(spared as usize).min(slots.len() / 2));
         let least = slots.first().map_or(f32::INFINITY, |&slot| self.value(slot));
         let outside =
             (0..self.experts()).filter(|&expert| self.slot_of(expert).is_none() && self.score(expert) > UNWANTED);
@@ -208,6 +221,16 @@ mod tests {
         assert_eq!(table.rebalance(1, 1), []);
         table.note([(3, 40)], 1);
         assert_eq!(table.rebalance(1, 1), [(3, 0)]);
+    }
+
+    #[test]
+    fn a_covered_slot_is_not_refilled_until_it_is_uncovered() {
+        let mut table = Table::new(4, 4, 2);
+        table.note([(0, 20), (2, 10)], 1);
+        table.cover(0);
+        assert_eq!(table.rebalance(usize::MAX, 0), [(0, 1)]);
+        table.uncover();
+        assert_eq!(table.rebalance(usize::MAX, 0), [(2, 0)]);
     }
 
     #[test]

@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
-use strata_generate::{Capacities, Fault, Gauges, MemoryUse, Model, Segment};
+use strata_generate::{Capacities, Fault, Gauges, Idle, MemoryUse, Model, Segment};
 use strata_plan::abi::{MAX_ROLLBACK, TopK};
 
 pub const ENTRY_BYTES: u64 = 16;
@@ -338,7 +338,7 @@ impl Model for Scripted {
         require(state_bytes == 0 || self.load(offset, state_bytes)?.contains(&hash), "the state is another's")
     }
 
-    fn idle(&mut self) -> Result<(), Fault> {
+    fn idle(&mut self, _: Idle) -> Result<(), Fault> {
         require(!self.shape.idle_fault || self.counts.read == 0, "the scripted device was lost while idle")
     }
 

@@ -2,7 +2,7 @@
 
 use crate::support::*;
 use serde_json::{Value, json};
-use strata_generate::Model;
+use strata_generate::{Idle, Model};
 use strata_plan::*;
 
 fn offloaded(options: &str) -> Built {
@@ -62,19 +62,17 @@ fn prefetched_experts_arrive_before_they_are_used_on_the_emulator() {
 #[ignore = "slow"]
 fn idle_time_refills_the_slots_that_a_chunk_has_emptied_on_the_emulator() {
     let built = offloaded("--expert-slots 5");
-    let hits = |idles: bool| {
+    let hits = |idles: &[Idle]| {
         let mut session = built.session();
         session.chunk(&TOKENS[..100]).unwrap();
-        if idles {
-            session.idle().unwrap();
-        }
+        idles.iter().for_each(|&idle| session.idle(idle).unwrap());
         session.decode_one(0, &TOKENS[100..101]).unwrap();
         let found = Table(vec![row(&mut session, 0)]);
         found.assert_near(&expected("logits").rows(100..101), &MANIFEST["tolerances"]["float"], "after a chunk");
         session.gauges().expert_hits.unwrap().0
     };
-    let (emptied, refilled) = (hits(false), hits(true));
-    assert!(emptied < refilled, "{emptied} hits, and {refilled} after idle time");
+    let (partly, wholly) = (hits(&[Idle::Briefly]), hits(&[Idle::Briefly, Idle::Lastingly]));
+    assert!(partly < wholly, "{partly} hits after a moment, and {wholly} after lasting idle time");
 }
 
 #[test]

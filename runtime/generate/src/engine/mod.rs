@@ -7,7 +7,7 @@ mod turns;
 use crate::cache::{Cache, Ending};
 use crate::speculation::Speculator;
 use crate::{
-    Capacities, ChatFormat, Drafter, Error, Fault, Finish, Gauges, Listener, Model, Outcome, Progress, Request,
+    Capacities, ChatFormat, Drafter, Error, Fault, Finish, Gauges, Idle, Listener, Model, Outcome, Progress, Request,
 };
 use decode::Decoding;
 use prefill::{Reading, Waiting};
@@ -141,8 +141,8 @@ impl<'m> Engine<'m> {
     }
 
     /// For when no request is open or about to be.
-    pub fn idle(&mut self) -> Result<(), Fault> {
-        self.model.idle()
+    pub fn idle(&mut self, idle: Idle) -> Result<(), Fault> {
+        self.model.idle(idle)
     }
 
     /// Runs one request to its end, while no other is open.
