@@ -40,7 +40,7 @@ const FITTED: &[Measured] = &[
     ("granite", ["--gpu none --ram 128GB", "--ctx 4096"], ALL, 94.0, 1360.0),
 ];
 
-/// From two other hosts. No constant was fitted to these.
+/// From three other hosts. No constant was fitted to these.
 #[rustfmt::skip]
 const HELD_OUT: &[Measured] = &[
     ("iq3_s", [DESKTOP, ""], AS_A_DESKTOP, 89.4, 6881.0),
@@ -52,6 +52,10 @@ const HELD_OUT: &[Measured] = &[
     ("q2_0", [IN_11_GIB, ""], ALL, 216.7, 14_908.0),
     ("q2_0", [RESIDENT, ""], (48, 16, Cpu::X86_64V4), 226.4, 10_703.0),
     ("q2_0", [RESIDENT, ""], (28, 16, Cpu::X86_64V4), 155.4, 6540.0),
+    ("iq3_s", [DESKTOP, ""], AS_A_DESKTOP, 97.5, 7049.0),
+    ("iq3_s", [IN_11_GIB, ""], ALL, 136.2, 12_240.0),
+    ("iq3_s", [IN_6_GIB, ""], ALL, 101.2, 6276.0),
+    ("q2_0", [DESKTOP, ""], AS_A_DESKTOP, 158.8, 7784.0),
 ];
 
 /// The file, the card, another engine's published speeds with speculation, and the card's ceiling for prefill in f16.
