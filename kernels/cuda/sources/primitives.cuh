@@ -267,25 +267,24 @@ DEVICE u64 describe_swizzled(const void* first, u32 stride) {
 DEVICE void publish_to_wgmma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 // Comes after all writes to the batch's registers.
 DEVICE void begin_wgmma_batch() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-// For each warp, multiply_fragments with each 8 of B's 64 or 128 columns. It may use its operands until wait_for_wgmma.
+// For each warp, multiply_fragments with each 8 of B's columns. It may use its operands until wait_for_wgmma.
+#define WGMMA(columns, sums, a_and_b, ...)                                                               \
+    DEVICE void start_wgmma(float (&c)[columns / 2], const u32(&a)[4], u64 b) {                          \
+        asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32.f16.f16 {" sums "}, " a_and_b \
+                     ", 1, 1, 1, 0;"                                                                     \
+                     : __VA_ARGS__                                                                       \
+                     : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));                              \
+    }
 #define FOUR(at) "+f"(c[at]), "+f"(c[at + 1]), "+f"(c[at + 2]), "+f"(c[at + 3])
 #define SIXTEEN(at) FOUR(at), FOUR(at + 4), FOUR(at + 8), FOUR(at + 12)
-DEVICE void start_wgmma(float (&c)[32], const u32 (&a)[4], u64 b) {
-    asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 "
-                 "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23,%24,"
-                 "%25,%26,%27,%28,%29,%30,%31}, {%32,%33,%34,%35}, %36, 1, 1, 1, 0;"
-                 : SIXTEEN(0), SIXTEEN(16)
-                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
-}
-DEVICE void start_wgmma(float (&c)[64], const u32 (&a)[4], u64 b) {
-    asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32.f16.f16 "
-                 "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23,%24,"
-                 "%25,%26,%27,%28,%29,%30,%31,%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47,"
-                 "%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63}, {%64,%65,%66,%67}, %68, 1,"
-                 " 1, 1, 0;"
-                 : SIXTEEN(0), SIXTEEN(16), SIXTEEN(32), SIXTEEN(48)
-                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
-}
+#define SUMS_16 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
+#define SUMS_32 SUMS_16 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
+#define SUMS_48 SUMS_32 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"
+#define SUMS_64 SUMS_48 ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+WGMMA(32, SUMS_16, "{%16,%17,%18,%19}, %20", SIXTEEN(0))
+WGMMA(64, SUMS_32, "{%32,%33,%34,%35}, %36", SIXTEEN(0), SIXTEEN(16))
+WGMMA(96, SUMS_48, "{%48,%49,%50,%51}, %52", SIXTEEN(0), SIXTEEN(16), SIXTEEN(32))
+WGMMA(128, SUMS_64, "{%64,%65,%66,%67}, %68", SIXTEEN(0), SIXTEEN(16), SIXTEEN(32), SIXTEEN(48))
 #undef SIXTEEN
 #undef FOUR
 DEVICE void close_wgmma_batch() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }

@@ -70,7 +70,7 @@ fn each_runs_in_int8_gemms_on_the_emulator() {
     check_each_offloaded("--gpu rtx3060:12GB", "int8", &["--step 32 --link-share 1"]);
 }
 
-/// The experts get batches of more than 64 tokens, and of fewer.
+/// The experts get batches for each width of `wgmma`: of 128 and 22 tokens, or of 90 and 60.
 #[test]
 #[ignore = "slow, and needs numpy"]
 fn experts_run_in_wgmma_on_the_emulator() {
@@ -81,7 +81,9 @@ fn experts_run_in_wgmma_on_the_emulator() {
     let kernels = &built.plan().kernels;
     assert!(kernels.iter().filter(|each| each.name.starts_with("chunk_experts")).all(|each| each.uses_wgmma()));
     let (expected, tolerances) = (build(FLOAT).score(&tokens, ""), &MANIFEST["tolerances"]["float"]);
-    built.score(&tokens, "--skip-checks").assert_near(&expected, tolerances, "wgmma");
+    for options in ["--skip-checks", "--step 90 --skip-checks"] {
+        built.score(&tokens, options).assert_near(&expected, tolerances, options);
+    }
 }
 
 #[test]

@@ -2,7 +2,7 @@
 // in registers, and each of a warpgroup's four warps gives its own tiles. B is read straight from shared memory, so the
 // input must be as in interleaved_rows.cuh.
 //
-// Constants  TOKENS (64 or 128), STAGES (at least 3), RAGGED (blocks often have at most 64 of their tokens)
+// Constants  TOKENS (64 or 128), STAGES (at least 3), RAGGED (blocks often have few of their tokens)
 // Shared     STAGES  see staged_rows.cuh
 #pragma once
 #include "prefill/staged_rows.cuh"
@@ -49,6 +49,10 @@ DEVICE void multiply_bundles(Sums& sums, Input& activations, TileStream<First>& 
 // The whole block calls this. A warp without tiles multiplies all the same, since its warpgroup needs it.
 template <class First, class Second, class Input>
 DEVICE void gemm(Sums& sums, Input& activations, TileStream<First> first, TileStream<Second> second, bool) {
-    if (RAGGED && TOKENS > 64 && activations.count <= 64) return multiply_bundles<8>(sums, activations, first, second);
+    if constexpr (RAGGED) {
+        if (activations.count <= 32) return multiply_bundles<4>(sums, activations, first, second);
+        if (TOKENS > 64 && activations.count <= 64) return multiply_bundles<8>(sums, activations, first, second);
+        if (TOKENS > 96 && activations.count <= 96) return multiply_bundles<12>(sums, activations, first, second);
+    }
     multiply_bundles<BUNDLES>(sums, activations, first, second);
 }
