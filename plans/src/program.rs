@@ -18,6 +18,19 @@ pub struct Program {
     pub stages: Vec<Range<u32>>,
 }
 
+impl Program {
+    /// If an operation starts at step `first`: the launch before, if that has begun its work and left it in scratch.
+    pub fn fused_step(&self, first: usize) -> Option<usize> {
+        let step = &self.steps[first];
+        let before = self.steps[..first].last().filter(|before| matches!(before.action, Action::Launch(_)))?;
+        let earlier = before.operation.filter(|&earlier| step.operation.is_some_and(|own| own != earlier))?;
+        let written = before.accesses.iter().filter(|access| access.mode == Mode::Write).map(|access| access.buffer);
+        let mut passed = written.filter(|&buffer| step.accesses.iter().any(|access| access.buffer == buffer));
+        let operands = || self.operations[earlier as usize].op.operands();
+        passed.any(|buffer| operands().iter().all(|operand| operand.buffer != buffer)).then_some(first - 1)
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum ProgramKind {
     /// Reads tokens and leaves logits and their top k for each. Only this kind takes several sequences in a run.

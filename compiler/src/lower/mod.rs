@@ -15,7 +15,7 @@ use strata_cuda::{self as cuda, KernelSource, Pass, Unsupported};
 use strata_plan::op::{Attention, Op, Paging};
 use strata_plan::{Access, Action, BufferId, Extent, Mode, Operation, ProgramKind, Queue, Target};
 use strata_quant::accesses;
-use stream::{Kernels, Stream, Work};
+use stream::{Kernels, Stream, Work, prefix_of};
 
 pub(crate) struct Lowered {
     /// The partition's, and the scratch of the kernels.
@@ -75,6 +75,8 @@ pub(crate) fn lower(model: &Model, partition: Partition, target: &Target, option
             sequences,
             pool,
             control,
+            finished_norm: None,
+            next_norm: None,
         }
     };
     let unsupported = |device: u32, cause: Unsupported| {
@@ -122,16 +124,19 @@ pub(crate) fn lower(model: &Model, partition: Partition, target: &Target, option
 }
 
 fn compute(stream: &mut Stream, stage: &Stage, operations: &[Operation]) -> Result<(), Unsupported> {
-    let (mut work, pass) = (Vec::new(), stream.pass);
+    let mut work = Vec::new();
     let sites = stage.operations.clone().zip(&stage.sites);
     let mut offloaded = sites.clone().filter_map(|(index, site)| match *site {
         Site::Offloaded { cache, .. } => Some((operations[index].op.routed()?, cache)),
         _ => None,
     });
     offloaded.next();
-    for (index, &site) in sites {
+    let mut sites = sites.peekable();
+    while let Some((index, &site)) = sites.next() {
         let (Operation { layer, op, .. }, index) = (&operations[index], Some(index as u32));
-        let prefix = layer.map_or_else(String::new, |layer| format!("blk.{layer}."));
+        let next = sites.peek().filter(|(_, next)| matches!(next, Site::Gpu));
+        stream.begin_operation(op, next.map(|&(index, _)| &operations[index]));
+        let (prefix, pass) = (prefix_of(*layer), stream.pass);
         match site {
             Site::Host { output, on_gpu } => {
                 let accesses = accesses(op, pass.sequences);

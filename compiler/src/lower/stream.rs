@@ -4,8 +4,9 @@ use super::{Region, Step};
 use crate::graph::Storage;
 use crate::partition::{Buffer, Buffers, Kind};
 use std::collections::BTreeMap;
-use strata_cuda::{Call, KernelSource, Pass};
-use strata_plan::{Access, Action, BufferId, Extent, Launch, Mode, Queue};
+use strata_cuda::{Call, KernelSource, Pass, fusable_norm};
+use strata_plan::op::Op;
+use strata_plan::{Access, Action, BufferId, Extent, Launch, Mode, Operation, Queue};
 
 /// A step whose place in its stream is still open, with the index of its operation.
 #[allow(clippy::large_enum_variant)]
@@ -19,6 +20,11 @@ impl Work {
         let access = |buffer, mode| Access { buffer, mode, offset: 0, extent };
         Self::Other(operation, Action::Copy, vec![access(from, Mode::Read), access(to, Mode::Write)])
     }
+}
+
+/// For the names of a layer's scratch buffers.
+pub(super) fn prefix_of(layer: Option<u32>) -> String {
+    layer.map_or_else(String::new, |layer| format!("blk.{layer}."))
 }
 
 /// The distinct kernels of all programs.
@@ -58,6 +64,14 @@ impl<'a> Stream<'a> {
         steps: &'a mut Vec<Step>,
     ) -> Self {
         Self { device, pass, buffers, kernels, steps, follows_launch: false }
+    }
+
+    /// Has the pass say which norms `op` shares with its neighbours. `next` is on the same GPU.
+    pub fn begin_operation(&mut self, op: &Op, next: Option<&Operation>) {
+        let pass = self.pass;
+        let next_norm = next
+            .and_then(|next| fusable_norm(op, &next.op, &pass, &mut |name| self.scratch(prefix_of(next.layer) + name)));
+        self.pass = Pass { finished_norm: pass.next_norm, next_norm, ..pass };
     }
 
     pub fn scratch(&mut self, name: String) -> BufferId {

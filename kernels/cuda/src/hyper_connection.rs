@@ -5,9 +5,9 @@ use super::kernel::staged_codebook_bytes;
 use super::lowering::Lowering;
 use super::matmul::gemv_kernel;
 use super::tuning::GemvConfig;
-use super::{Calls, Lower, require_at_most, require_multiple, rows};
-use strata_plan::Extent;
-use strata_plan::op::{HyperConnection, Matrix, Residual, RmsNorm, Shape};
+use super::{Calls, Lower, NewScratch, Pass, require_at_most, require_multiple, rows};
+use strata_plan::op::{FeedForward, HyperConnection, LinearAdd, Matrix, Op, Residual, RmsNorm, Shape};
+use strata_plan::{BufferId, Extent};
 use strata_quant::layout::tiles;
 
 impl Lower for HyperConnection {
@@ -71,13 +71,32 @@ fn decode(lowering: &mut Lowering, op: &HyperConnection) -> Calls {
     Ok(vec![down, up])
 }
 
+/// The norm of `next`, if that is a hyper-connection in a chunk, on the residual that `op` ends by updating.
+pub fn fusable_norm(op: &Op, next: &Op, pass: &Pass, scratch: NewScratch) -> Option<RmsNorm> {
+    let (Op::FeedForward(FeedForward { update, .. }) | Op::LinearAdd(LinearAdd { update, .. })) = op else {
+        return None;
+    };
+    let Op::HyperConnection(next) = next else { return None };
+    (pass.prefill && next.input == update.residual).then(|| norm_of(next, scratch(NORMALISED)))
+}
+
+const NORMALISED: &str = "normalised residual";
+
+fn norm_of(&HyperConnection { input, norm_weight, epsilon, .. }: &HyperConnection, output: BufferId) -> RmsNorm {
+    RmsNorm { input, norm_weight, epsilon, output, output_f32: false }
+}
+
 fn prefill(lowering: &mut Lowering, op: &HyperConnection) -> Calls {
     let Residual { streams, width, .. } = op.input;
     let rank = op.down.shape.rows;
-    let normalised = lowering.scratch("normalised residual", Extent::per_token(2 * streams * width));
+    let (normalised, norm) = match lowering.pass.finished_norm {
+        Some(norm) => (norm.output, None),
+        None => {
+            let output = lowering.scratch(NORMALISED, Extent::per_token(2 * streams * width));
+            (output, Some(rows::norm(lowering, &norm_of(op, output))?))
+        }
+    };
     let low_rank = lowering.scratch("low-rank values", Extent::per_token(2 * rank));
-    let HyperConnection { input, norm_weight, epsilon, .. } = *op;
-    let norm = rows::norm(lowering, &RmsNorm { input, norm_weight, epsilon, output: normalised, output_f32: false })?;
 
     let inject = op.inject.map(|product| product.matrix);
     let shapes: Vec<_> = [op.down].into_iter().chain(inject).map(|matrix| matrix.shape).collect();
@@ -116,5 +135,5 @@ fn prefill(lowering: &mut Lowering, op: &HyperConnection) -> Calls {
         .read("LOW_RANK", low_rank)
         .write("OUTPUT", op.output)
         .launch(width.div_ceil(32 * parts), lowering.blocks(1, run_tokens), 1)?;
-    Ok(vec![norm, down, up])
+    Ok(norm.into_iter().chain([down, up]).collect())
 }

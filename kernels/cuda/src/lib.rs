@@ -24,6 +24,7 @@ mod tuning;
 mod watchdog;
 
 pub use attention::attending_seconds;
+pub use hyper_connection::fusable_norm;
 pub use offload::{ExpertSource, Prediction, StagedExperts, lower_offloaded};
 pub use peer::lower_peer;
 pub use sources::HEADERS;
@@ -32,7 +33,7 @@ pub use watchdog::LONGEST_LAUNCH_SECONDS;
 
 use lowering::Lowering;
 use strata_plan::abi::Abi;
-use strata_plan::op::Op;
+use strata_plan::op::{Op, RmsNorm};
 use strata_plan::{Access, BufferId, Count, Device, Extent, Precision, with_op};
 
 /// The program that an operation is lowered for.
@@ -51,6 +52,10 @@ pub struct Pass<'a> {
     pub pool: u32,
     /// The device's own copy of the control record.
     pub control: BufferId,
+    /// The norm of this hyper-connection, if the operation before has taken it.
+    pub finished_norm: Option<RmsNorm>,
+    /// The norm of the next one, which this operation takes as it updates the residual; see [`fusable_norm`].
+    pub next_norm: Option<RmsNorm>,
 }
 
 impl Pass<'_> {

@@ -21,10 +21,11 @@ impl<'a> Lowering<'a> {
         Self { pass, tuning, extents: Vec::new(), states: Vec::new(), new_scratch: Box::new(new_scratch) }
     }
 
-    /// With the operands of `op` declared.
+    /// With the operands of `op` declared, and those of a norm that it shares with a neighbour.
     pub fn of(op: &Op, pass: &'a Pass<'a>, new_scratch: NewScratch<'a>) -> Self {
         let mut lowering = Self::new(pass, new_scratch);
-        for operand in op.operands() {
+        let norms = pass.finished_norm.into_iter().chain(pass.next_norm);
+        for operand in op.operands().into_iter().chain(norms.flat_map(|norm| Op::RmsNorm(norm).operands())) {
             lowering.declare(operand.buffer, strata_quant::access(&operand, pass.sequences).extent);
             if matches!(operand.size, Size::PerSequence(_)) {
                 lowering.states.push(operand.buffer);

@@ -5,7 +5,7 @@ use super::kernel::Kernel;
 use super::lowering::Lowering;
 use super::tuning::{GemvConfig, is_float};
 use super::{Call, Calls, Lower, Unsupported, require_multiple};
-use strata_plan::op::{Linear, LinearAdd, Matrix, Projection, Shape, Update};
+use strata_plan::op::{Linear, LinearAdd, Matrix, Projection, Residual, Shape, Update};
 use strata_plan::{BufferId, Extent};
 use strata_quant::layout::{Layout, tiles};
 
@@ -136,17 +136,25 @@ pub fn combine(
     dense_gate: Option<BufferId>,
     routed: Option<(BufferId, u32)>,
 ) -> Result<Call, Unsupported> {
-    let threads = lowering.tuning.table.combine_threads;
-    lowering
+    let (Residual { streams, width, .. }, norm) = (update.residual, lowering.pass.next_norm);
+    let threads = lowering.tuning.row_threads(width);
+    let held = 4 * streams * width.div_ceil(4 * threads);
+    let kernel = lowering
         .kernel("combine", "prefill/combine", threads)
+        // Unasked, the compiler takes so many that a block is alone, and nothing loads while it sums.
+        .registers((held + lowering.tuning.table.combine_extra_registers).next_multiple_of(8))
+        .shared("ROOM", threads / 8)
         .updates(update)
         .read("DENSE", dense)
         .read("DENSE_GATE", dense_gate)
         .read("ROUTED", routed.map(|(buffer, _)| buffer))
         .constant("USED", routed.map_or(0, |(_, used)| used))
         .float("ROUTED_SCALE", ROUTED_SCALE)
-        .note(if routed.is_some() { "with experts" } else { "dense" })
-        .launch(lowering.blocks(update.residual.width / 4, threads), 1, 1)
+        .read("NORM_WEIGHT", norm.map(|norm| norm.norm_weight))
+        .write("NORMALISED", norm.map(|norm| norm.output))
+        .float("EPSILON", norm.map_or(0.0, |norm| norm.epsilon))
+        .note(if routed.is_some() { "with experts" } else { "dense" });
+    if norm.is_some() { kernel.note("with the next norm") } else { kernel }.launch(lowering.blocks(1, 1), 1, 1)
 }
 
 impl Lower for Linear {

@@ -17,8 +17,7 @@ fn row_kernel<'a>(
     residual: Residual,
 ) -> Result<Kernel<'a>, Unsupported> {
     require_multiple("the residual's width", residual.width, 32)?;
-    let quads = residual.width / 4;
-    let threads = quads.div_ceil(quads.div_ceil(lowering.tuning.table.row_threads)).next_multiple_of(32);
+    let threads = lowering.tuning.row_threads(residual.width);
     Ok(lowering
         .kernel(name, file, threads)
         .constant("STREAMS", residual.streams)

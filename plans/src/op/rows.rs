@@ -28,7 +28,7 @@ impl Operands for Embed {
 }
 
 /// `output = rms(input; norm_weight)`, as f16 `[T][streams][width]`.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct RmsNorm {
     pub input: Residual,
     pub norm_weight: BufferId,

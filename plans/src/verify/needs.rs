@@ -37,8 +37,10 @@ pub(super) fn check_operation(scope: Scope, op: &Op) -> Verdict {
 /// An operation's launches share its work, so they are judged together.
 pub(super) fn check_program(scope: Scope) -> Verdict {
     let mut steps_of = vec![Vec::new(); scope.program.operations.len()];
-    for step in &scope.program.steps {
-        step.operation.iter().for_each(|&index| steps_of[index as usize].push(step));
+    for (index, step) in scope.program.steps.iter().enumerate() {
+        let Some(operation) = step.operation else { continue };
+        let fused = scope.program.fused_step(index).map(|before| &scope.program.steps[before]);
+        steps_of[operation as usize].extend(fused.into_iter().chain([step]));
     }
     for (index, (operation, steps)) in scope.program.operations.iter().zip(steps_of).enumerate() {
         check_covered(scope, &operation.op, &steps)

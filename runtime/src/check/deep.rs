@@ -36,7 +36,7 @@ pub fn compare(
             let is_own = |step: &Step| step.operation == Some(index);
             let (first, last) = (program.steps.iter().position(is_own), program.steps.iter().rposition(is_own));
             let Some((first, last)) = first.zip(last) else { continue };
-            if !observer.wants(&program.steps[first..=last]) {
+            if !observer.wants(program, first..last + 1) {
                 continue;
             }
             let run = ready(executor, program.kind, program.capacity.min(most_tokens), depth)?;

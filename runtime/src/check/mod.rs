@@ -27,7 +27,7 @@ use std::ops::Range;
 use strata_cpu::{self as cpu, InstructionSet};
 use strata_plan::abi::Control;
 use strata_plan::op::{KvFormat, Op};
-use strata_plan::{Access, Action, BufferId, ExpertStep, Mode, Plan, Precision, ProgramKind, Role, RowTable};
+use strata_plan::{Access, Action, BufferId, ExpertStep, Mode, Plan, Precision, Program, ProgramKind, Role, RowTable};
 use strata_system::Pages;
 
 #[derive(Clone, Copy, Debug)]
@@ -138,7 +138,7 @@ impl Checker {
             let steps = next..first.operation.and_then(same).unwrap_or(next) + 1;
             next = steps.end;
             match first.operation {
-                Some(operation) if observer.wants(&all[steps.clone()]) => {
+                Some(operation) if observer.wants(&plan.programs[run.program()], steps.clone()) => {
                     observer.observe(&plan, self.compare(executor, run, operation as usize, steps)?)?;
                 }
                 _ => steps.into_iter().try_for_each(|step| executor.run_step(run, step))?,
@@ -157,7 +157,8 @@ impl Checker {
     ) -> Result<Comparison> {
         let (plan, control) = (&**executor.plan.clone(), run.control());
         let program = &plan.programs[run.program()];
-        let kernels = program.steps[steps.clone()].iter().filter_map(|step| kernel_of(&step.action)).collect();
+        let first = program.fused_step(steps.start).unwrap_or(steps.start);
+        let kernels = program.steps[first..steps.end].iter().filter_map(|step| kernel_of(&step.action)).collect();
         let mut comparison = Comparison {
             run: run.clone(),
             operation,
@@ -294,7 +295,7 @@ impl Tolerance {
 /// Chooses the operations to compare, and draws the consequences.
 trait Observer {
     /// An operation that runs on the CPU has no kernels.
-    fn wants(&self, steps: &[strata_plan::Step]) -> bool;
+    fn wants(&self, program: &Program, steps: Range<usize>) -> bool;
     fn observe(&mut self, plan: &Plan, comparison: Comparison) -> Result<()>;
 }
 

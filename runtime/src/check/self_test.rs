@@ -9,9 +9,10 @@ use crate::executor::{Executor, Run, describe_run};
 use crate::host::CpuOptions;
 use crate::{Error, Result};
 use std::collections::{BTreeMap, HashSet};
+use std::ops::Range;
 use strata_command::{Table, console};
 use strata_plan::op::Op;
-use strata_plan::{Plan, ProgramKind};
+use strata_plan::{Plan, Program, ProgramKind};
 
 /// Between a graph and the same steps one by one, only the order of sums may differ. That can tip a near-tie.
 const GRAPH_TOLERANCE: f64 = 0.1;
@@ -35,6 +36,7 @@ struct Findings {
     /// Each kind of failure is printed once: by program, kernels, operation name and the outputs that failed.
     printed: HashSet<(usize, Vec<u32>, String, Vec<bool>)>,
     seen_not_finite: bool,
+    previous_failed: bool,
     problems: u32,
     ranges: Ranges,
 }
@@ -47,14 +49,19 @@ impl Findings {
 }
 
 impl Observer for Findings {
-    fn wants(&self, steps: &[strata_plan::Step]) -> bool {
-        self.on_cpu || steps.iter().any(|step| super::kernel_of(&step.action).is_some())
+    fn wants(&self, program: &Program, steps: Range<usize>) -> bool {
+        self.on_cpu || program.steps[steps].iter().any(|step| super::kernel_of(&step.action).is_some())
     }
 
     fn observe(&mut self, plan: &Plan, comparison: Comparison) -> Result<()> {
         let program = &plan.programs[comparison.run.program()];
         let name = &program.operations[comparison.operation].name;
         self.ranges.note(plan, &comparison);
+        // The reference's values replace only operands, so a fused step passes the earlier fault on.
+        let follows_failure = std::mem::replace(&mut self.previous_failed, comparison.failed());
+        if follows_failure && program.fused_step(comparison.steps.start).is_some() {
+            return Ok(());
+        }
         let tally = self.tallies.entry((program.kind.name().into(), name.clone())).or_default();
         tally.compared += 1;
         tally.failed += u32::from(comparison.failed());

@@ -6,8 +6,9 @@ use crate::executor::{Executor, Run};
 use crate::host::CpuOptions;
 use crate::{Error, Result};
 use std::collections::BTreeSet;
+use std::ops::Range;
 use strata_plan::op::Op;
-use strata_plan::{Plan, ProgramKind, Queue, Step};
+use strata_plan::{Plan, Program, ProgramKind, Queue, Step};
 
 /// More than one tile of 16, and not a whole number of them.
 const CHUNK_TOKENS: u32 = 19;
@@ -15,17 +16,30 @@ const CHUNK_TOKENS: u32 = 19;
 const ATTEMPTS: u32 = 3;
 
 /// Each GPU proves its own kernels, even those that it shares with another.
-struct Untested(BTreeSet<(u32, u32)>);
+struct Untested(BTreeSet<Proof>);
 
-/// The GPU and the kernel of a launch.
-fn launch_of(step: &Step) -> Option<(u32, u32)> {
-    let Queue::Gpu { device, .. } = step.queue else { return None };
-    Some((device, kernel_of(&step.action)?))
+/// What a comparison shows of a kernel.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Proof {
+    device: u32,
+    kernel: u32,
+    /// As a [fused step](Program::fused_step), of which its own operation's comparison sees only a part.
+    is_fused: bool,
+}
+
+/// What comparing the operation of these steps shows.
+fn proofs(program: &Program, steps: Range<usize>) -> impl Iterator<Item = Proof> {
+    let fused = program.fused_step(steps.start).map(|index| (index, true));
+    steps.map(|index| (index, false)).chain(fused).filter_map(|(index, is_fused)| {
+        let step = &program.steps[index];
+        let Queue::Gpu { device, .. } = step.queue else { return None };
+        Some(Proof { device, kernel: kernel_of(&step.action)?, is_fused })
+    })
 }
 
 impl Observer for Untested {
-    fn wants(&self, steps: &[Step]) -> bool {
-        steps.iter().filter_map(launch_of).any(|launch| self.0.contains(&launch))
+    fn wants(&self, program: &Program, steps: Range<usize>) -> bool {
+        proofs(program, steps).any(|proof| self.0.contains(&proof))
     }
 
     fn observe(&mut self, plan: &Plan, comparison: Comparison) -> Result<()> {
@@ -37,8 +51,8 @@ impl Observer for Untested {
             )));
         }
         if 2 * comparison.tied <= comparison.run.control().tokens as usize {
-            let steps = &plan.programs[comparison.run.program()].steps[comparison.steps];
-            steps.iter().filter_map(launch_of).for_each(|launch| _ = self.0.remove(&launch));
+            proofs(&plan.programs[comparison.run.program()], comparison.steps)
+                .for_each(|proof| _ = self.0.remove(&proof));
         }
         Ok(())
     }
@@ -81,20 +95,20 @@ fn prove(
     wanted: fn(&Op) -> bool,
     mut compare: impl FnMut(u32, &mut Untested) -> Result<()>,
 ) -> Result<()> {
-    let steps = plan.programs.iter().flat_map(|program| {
-        program
-            .steps
-            .iter()
-            .filter(|step| step.operation.is_some_and(|index| wanted(&program.operations[index as usize].op)))
+    let all = plan.programs.iter().flat_map(|program| {
+        let is_wanted =
+            |step: &Step| step.operation.is_some_and(|index| wanted(&program.operations[index as usize].op));
+        let steps = program.steps.iter().enumerate().filter(move |(_, step)| is_wanted(step));
+        steps.flat_map(|(index, _)| proofs(program, index..index + 1))
     });
-    let mut untested = Untested(steps.filter_map(launch_of).collect());
+    let mut untested = Untested(all.collect());
     for attempt in 0..ATTEMPTS {
         compare(attempt, &mut untested)?;
         if untested.0.is_empty() {
             return Ok(());
         }
     }
-    let names: Vec<_> = untested.0.iter().map(|&(_, kernel)| plan.kernels[kernel as usize].to_string()).collect();
+    let names: Vec<_> = untested.0.iter().map(|proof| plan.kernels[proof.kernel as usize].to_string()).collect();
     Err(Error::Fault(format!(
         "a known-answer test failed: in {ATTEMPTS} attempts, the operations that use {} never chose the experts or \
          blocks that the CPU chose. Run the plan with --self-test, and report what that prints",

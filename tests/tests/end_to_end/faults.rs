@@ -106,6 +106,25 @@ fn a_kernel_with_wrong_arithmetic_fails_its_known_answer_test() {
     assert!(report.stdout.contains("experts_up"), "{}", report.stdout);
 }
 
+/// The residual is right, and the first hyper-connection, which proves the others' kernels, takes its own norm.
+#[test]
+#[ignore = "slow"]
+fn a_wrong_norm_in_the_update_before_a_hyper_connection_fails_its_known_answer_test() {
+    let built = small_plan();
+    break_kernels(&built, "combine", "inverse_root(x) (2 * inverse_root(x))");
+    built.try_score(&TOKENS[..1], "").failed(5, &["known-answer test failed", "combine", "chunk_mix_up"]);
+}
+
+#[test]
+#[ignore = "slow"]
+fn the_self_test_does_not_blame_a_hyper_connection_for_a_wrong_update_before_it() {
+    let built = small_plan();
+    break_kernels(&built, "combine", "UPDATE_SCALE (2 * UPDATE_SCALE)");
+    let report = run(built.runtime().args(["--self-test", "--tokens", "9", "--depths", "9"]));
+    report.failed(5, &[]);
+    assert!(report.stdout.contains("combine") && !report.stdout.contains("chunk_mix_up"), "{}", report.stdout);
+}
+
 #[test]
 #[ignore = "slow"]
 fn a_kernel_that_passes_its_declaration_is_named_with_the_buffer() {

@@ -21,11 +21,14 @@ fn an_override_reaches_its_kernel_and_the_build_command() {
         let request = subject.request(&format!("{MACHINE} --ctx 256 {flags}"));
         Fitter::new(&subject.model, &request).unwrap().fit().unwrap().trial.layout
     };
-    let (usual, tuned) = (fitted(""), fitted("--tune combine_threads=96"));
+    let (usual, tuned) = (fitted(""), fitted("--tune narrow_flash_warps=2"));
     let changed: Vec<_> = tuned.sources.iter().filter(|kernel| !usual.sources.contains(kernel)).collect();
-    assert_eq!(changed.iter().map(|kernel| (kernel.name, kernel.threads)).collect::<Vec<_>>(), [("combine", 96)]);
-    assert!(changed[0].source.contains("THREADS = 96;"));
-    assert_eq!(tuned.plan.target.build_command, usual.plan.target.build_command + " --tune combine_threads=96");
+    assert_eq!(
+        changed.iter().map(|kernel| (kernel.name, kernel.threads)).collect::<Vec<_>>(),
+        [("attend_causally", 64)]
+    );
+    assert!(changed[0].source.contains("THREADS = 64;"));
+    assert_eq!(tuned.plan.target.build_command, usual.plan.target.build_command + " --tune narrow_flash_warps=2");
 }
 
 #[test]

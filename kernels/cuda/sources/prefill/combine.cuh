@@ -1,38 +1,47 @@
-// Adds a prefill chunk's dense and routed results to every stream of the residual.
+// Adds a prefill chunk's dense and routed results to every stream of the residual. If a hyper-connection comes next,
+// this also takes its RMSNorm, which would otherwise read the whole residual again.
 //
 // Arguments  RESIDUAL        f32 [T][STREAMS][WIDTH], updated
 //   optional STREAM_WEIGHTS  f32 [T][STREAMS]: with UPDATE_SCALE, the results' factor for each stream
 //            ROUTED          f16 [T][USED][WIDTH]: the experts' weighted results, divided by ROUTED_SCALE
 //            DENSE           f32 [T][WIDTH]
 //            DENSE_GATE      f32 [T], whose sigmoid weights DENSE
-// Constants  STREAMS, WIDTH, USED, UPDATE_SCALE, ROUTED_SCALE
-// Grid       x: 1024 values of [T][WIDTH]. 256 threads, with four values each.
-// Shared     None.
-#include "math.cuh"
+//            NORM_WEIGHT     f32 [STREAMS][WIDTH]
+//            NORMALISED      f16 [T][STREAMS][WIDTH], written
+// Constants  STREAMS, WIDTH, USED, UPDATE_SCALE, ROUTED_SCALE, EPSILON
+// Grid       x: token, the last first. The block holds a ResidualRow of each stream.
+// Shared     ROOM            see row.cuh
+#include "rows/row.cuh"
 
 ENTRY {
     Memory memory(parameters);
     memory.wait();
-    const u32 item = block_x() * THREADS + thread_index(), token = item / (WIDTH / 4), column = item % (WIDTH / 4) * 4;
-    if (token >= memory.control.tokens) return;
-    Floats before[STREAMS], result{};
-    float weights[STREAMS];
-    UNROLL for (u32 stream = 0; stream < STREAMS; ++stream) {
-        before[stream] = memory.load<float, 4>(RESIDUAL, (token * STREAMS + stream) * WIDTH + column);
-        weights[stream] = present(STREAM_WEIGHTS) ? memory.load<float>(STREAM_WEIGHTS, token * STREAMS + stream) : 1;
-    }
+    // The results that were written last are still in L2.
+    const u32 token = blocks_x() - 1 - block_x();
+    ResidualRow streams[STREAMS], result;
     if constexpr (present(ROUTED)) {
         UNROLL for (u32 rank = 0; rank < USED; ++rank) {
-            const auto halves = memory.load_as<FourHalves>(ROUTED, 2 * ((token * USED + rank) * WIDTH + column));
-            result = result + to_floats(halves[0], halves[1]) * ROUTED_SCALE;
+            result.add(ResidualRow::of_halves(memory, ROUTED, token * USED + rank), ROUTED_SCALE);
         }
     }
     if constexpr (present(DENSE)) {
-        result = result + memory.load<float, 4>(DENSE, token * WIDTH + column) *
-                              (present(DENSE_GATE) ? sigmoid(memory.load<float>(DENSE_GATE, token)) : 1);
+        result.add(ResidualRow::of(memory, DENSE, token),
+                   present(DENSE_GATE) ? sigmoid(memory.load<float>(DENSE_GATE, token)) : 1);
+    }
+    float weights[STREAMS];
+    UNROLL for (u32 stream = 0; stream < STREAMS; ++stream) {
+        streams[stream] = ResidualRow::of(memory, RESIDUAL, token * STREAMS + stream);
+        weights[stream] = present(STREAM_WEIGHTS) ? memory.load<float>(STREAM_WEIGHTS, token * STREAMS + stream) : 1;
     }
     UNROLL for (u32 stream = 0; stream < STREAMS; ++stream) {
-        memory.store<float>(RESIDUAL, (token * STREAMS + stream) * WIDTH + column,
-                            before[stream] + result * (UPDATE_SCALE * weights[stream]));
+        streams[stream].add(result, UPDATE_SCALE * weights[stream]);
+        streams[stream].store(memory, RESIDUAL, token * STREAMS + stream);
+    }
+    if constexpr (present(NORMALISED)) {
+        UNROLL for (u32 stream = 0; stream < STREAMS; ++stream) {
+            streams[stream]
+                .rms_norm(ResidualRow::of(memory, NORM_WEIGHT, stream), EPSILON)
+                .store_halves(memory, NORMALISED, token * STREAMS + stream);
+        }
     }
 }

@@ -1,4 +1,4 @@
-// A row of WIDTH f32 values, spread over a block's registers. The block has up to 320 threads.
+// A row of WIDTH f32 values, spread over a block's registers.
 //
 // Constants  WIDTH
 // Shared     ROOM  f32 [WARPS], for sums over the block
@@ -24,6 +24,15 @@ class ResidualRow {
         return loaded;
     }
 
+    static DEVICE ResidualRow of_halves(Memory& memory, u32 argument, u32 row) {
+        ResidualRow loaded;
+        loaded.each([&](Floats& values, u32 column) {
+            const auto halves = memory.load_as<FourHalves>(argument, 2 * (row * WIDTH + column));
+            values = to_floats(halves[0], halves[1]);
+        });
+        return loaded;
+    }
+
     DEVICE float dot_with(const ResidualRow& other) const {
         float sum = 0;
         UNROLL for (u32 i = 0; i < QUADS; ++i) sum += dot(quads[i], other.quads[i]);
@@ -37,8 +46,8 @@ class ResidualRow {
         return result;
     }
 
-    DEVICE void add(const ResidualRow& other) {
-        UNROLL for (u32 i = 0; i < QUADS; ++i) quads[i] = quads[i] + other.quads[i];
+    DEVICE void add(const ResidualRow& other, float factor = 1) {
+        UNROLL for (u32 i = 0; i < QUADS; ++i) quads[i] = quads[i] + other.quads[i] * factor;
     }
 
     DEVICE void store(Memory& memory, u32 argument, u32 row) {

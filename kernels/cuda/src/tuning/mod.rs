@@ -261,8 +261,15 @@ impl Tuning {
 
     /// How many tokens a block of a hyper-connection's gates takes at a time, given the shared memory for so many.
     pub fn gate_tile_tokens(&self, shared_bytes: impl Fn(u32) -> u32) -> u32 {
-        let wanted = self.table.hyper_gate_tile_tokens;
-        if shared_bytes(wanted) <= self.shared_bytes { wanted } else { 16 }
+        let fits =
+            |&tokens: &u32| tokens <= self.table.hyper_gate_tile_tokens && shared_bytes(tokens) <= self.shared_bytes;
+        [64, 32].into_iter().find(fits).unwrap_or(16)
+    }
+
+    /// Of a block that holds a row of the residual, four values at a time in each thread.
+    pub fn row_threads(&self, width: u32) -> u32 {
+        let quads = width / 4;
+        quads.div_ceil(quads.div_ceil(self.table.row_threads)).next_multiple_of(32)
     }
 
     /// Into how many blocks a decode step's hyper-connection cuts one stream, at a warp for each of its `steps`.

@@ -106,7 +106,8 @@ table! {
     /// Types with a codebook take so long to dequantise that larger ones pay, with the multiprocessor to themselves.
     codebook_gemm_warps: 8 in GEMM_WARPS,
     codebook_gemm_tokens: 128 in GEMM_TOKENS,
-    combine_threads: 256 in THREADS,
+    /// Beyond those for a token's residual.
+    combine_extra_registers: 32 in EXTRA_REGISTERS,
     /// Together they keep several times more bytes under way than the fastest link needs.
     pull_blocks: 24 in range(1, 1024),
     collect_threads: 640 in THREADS,
@@ -195,7 +196,13 @@ impl Table {
             // Turing's shared memory holds only one block.
             75..80 => Self { hyper_gemm_warps: 12, hyper_gemm_tokens: 64, ..DEFAULTS },
             // These have the shared memory for more and smaller blocks, which do not all wait at once.
-            90..120 => Self { large_gemm_warps: 4, expert_gemm_warps: 4, narrow_gemm_registers: 168, ..DEFAULTS },
+            90..120 => Self {
+                large_gemm_warps: 4,
+                expert_gemm_warps: 4,
+                narrow_gemm_registers: 168,
+                hyper_gate_tile_tokens: 64,
+                ..DEFAULTS
+            },
             _ => Self { expert_gemm_warps: 4, narrow_gemm_registers: 168, ..DEFAULTS },
         }
     }
